@@ -1,0 +1,1 @@
+"""Storing a fit so that it can go on."""

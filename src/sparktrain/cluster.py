@@ -1,0 +1,42 @@
+"""Where a fit runs."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from sparktrain import checks
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Where a fit runs, and how long it waits for trouble.
+
+    Args:
+        workers: Model replicas. None takes the free task slots, fewer for a small table.
+        engine: "resident" (one barrier stage; fastest), "jobs" (a Spark job per round; runs
+            anywhere) or "auto".
+        device: "cpu", "cuda" or "auto", which takes the GPU that Spark assigned, if any.
+        max_retries: Recoveries in a row, with no snapshot between them, before giving up.
+        startup_timeout: Seconds to wait for task slots while no task of the fit is running.
+        heartbeat_timeout: Seconds of silence after which a worker counts as lost.
+        exchange_timeout: Seconds that workers wait for a live but slow peer.
+        port: The driver's port for `resident` workers; 0 takes a free one.
+    """
+
+    workers: int | None = None
+    engine: str = "auto"
+    device: str = "auto"
+    _: KW_ONLY
+    max_retries: int = 3
+    startup_timeout: float = 45.0
+    heartbeat_timeout: float = 30.0
+    exchange_timeout: float = 1800.0
+    port: int = 0
+
+    def __post_init__(self) -> None:
+        checks.whole("workers", self.workers, optional=True)
+        checks.one_of("engine", self.engine, ("auto", "resident", "jobs"))
+        checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
+        checks.whole("max_retries", self.max_retries, 0)
+        for name in ("startup_timeout", "heartbeat_timeout", "exchange_timeout"):
+            checks.positive(name, getattr(self, name))
+        checks.whole("port", self.port, 0)
+        checks.require(self.port < 2**16, "port", self.port, "a port below 65536")

@@ -1,0 +1,214 @@
+"""What to train on, and how."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+
+from sparktrain import checks
+from sparktrain.errors import ConfigError
+
+
+@dataclass(frozen=True, init=False)
+class Input:
+    """One tensor, made of one column or of several joined side by side.
+
+    Args:
+        dtype: The tensor's type. Naming a floating type allows rounding.
+        shape: The shape of one row, such as `(1, 28, 28)`.
+        fill: The value that replaces nulls, NaN and infinities.
+        pad: The value that pads arrays of varying length to the batch's longest.
+        max_length: Keep at most this many leading elements of each padded array.
+        mask: The `forward` argument that receives the padding's mask, True for real data.
+    """
+
+    columns: tuple[str, ...]
+    dtype: torch.dtype | None
+    shape: tuple[int, ...] | None
+    fill: float | str | bytes | None
+    pad: float | None
+    max_length: int | None
+    mask: str | None
+
+    def __init__(
+        self,
+        *columns: str,
+        dtype: torch.dtype | None = None,
+        shape: Sequence[int] | None = None,
+        fill: float | str | bytes | None = None,
+        pad: float | None = None,
+        max_length: int | None = None,
+        mask: str | None = None,
+    ) -> None:
+        named = columns and all(isinstance(column, str) and column for column in columns)
+        checks.require(named, "Input columns", columns, "one or more column names")
+        known = dtype is None or (isinstance(dtype, torch.dtype) and not dtype.is_complex)
+        checks.require(known, "dtype", dtype, "a real torch dtype, such as torch.int64")
+        if shape is not None:
+            sizes = isinstance(shape, Sequence) and all(
+                isinstance(size, int) and (size > 0 or size == -1) for size in shape
+            )
+            checks.require(sizes, "shape", shape, "one row's sizes, such as (1, 28, 28)")
+            shape = tuple(shape)
+        checks.require(isinstance(fill, Real | str | bytes | None), "fill", fill, "a plain value")
+        checks.require(isinstance(pad, Real | None), "pad", pad, "a number")
+        checks.whole("max_length", max_length, optional=True)
+        checks.require(isinstance(mask, str | None), "mask", mask, "a forward argument's name")
+        if pad is None and (mask is not None or max_length is not None):
+            raise ConfigError(f"Input{columns}: mask= and max_length= need padding. Add pad=0.")
+        if pad is not None and (len(columns) > 1 or shape is not None):
+            raise ConfigError(f"Input{columns}: pad= takes one array column, and no shape=.")
+        vars(self).update(
+            columns=columns,
+            dtype=dtype,
+            shape=shape,
+            fill=fill,
+            pad=pad,
+            max_length=max_length,
+            mask=mask,
+        )
+
+
+Source = str | Sequence[str] | Input
+Sources = Source | Mapping[Any, Source]
+Loss = Callable[[Any, Any], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """What to train on, and how each worker takes its local steps.
+
+    Args:
+        optimizer: Builds the local optimizer from a list of parameters, as
+            `partial(torch.optim.Adam, lr=1e-3)` does.
+        features: A column, a list of columns (joined into one matrix), an `Input`, or a dict of
+            these by `forward` argument.
+        labels: A column or `Input`, or a dict of these by the model's output names.
+        loss: `(output, labels) -> loss`, or a dict of losses with the keys of `labels`. Without
+            it the model receives the labels and returns its own loss.
+        loss_weights: A factor for each loss of a dict; 1 by default.
+        feature_masks: Columns by `forward` argument, passed as boolean tensors.
+        label_masks: A column, or columns by label name. Loss and metrics skip what is False.
+        weight: A column of row weights for loss, metrics and the worker's share of a round.
+        collate: `dict[column, values] -> (inputs, labels)`, called per batch on the workers.
+        batch_size: Rows per worker per step.
+        l1: Adds `l1 * sign(w)` to each trainable gradient.
+        l2: Adds `l2 * w` to each trainable gradient.
+        minimize: False maximises the loss.
+        trainable: Parameter names or glob patterns. Default: those with `requires_grad`.
+        parameter_groups: Optimizer settings by name or glob pattern, such as
+            `{"encoder.*": {"lr": 1e-5}}`. The first match wins.
+        schedule: `(optimizer, run) -> LRScheduler`.
+        schedule_every: "iteration" or "epoch".
+        shuffle: False keeps the input's order, row i going to worker i mod n.
+        seed: Seeds the shuffle, the validation split and the workers' random generators.
+        clip_norm: The largest norm of the whole gradient, penalties included.
+        precision: None, or "bf16" for autocast.
+        compile: Run training steps through `torch.compile`.
+    """
+
+    optimizer: Callable[[Any], torch.optim.Optimizer]
+    features: Sources
+    labels: Sources | None = None
+    loss: Loss | Mapping[Any, Loss] | None = None
+    loss_weights: Mapping[Any, float] | None = None
+    feature_masks: Mapping[str, Source] | None = None
+    label_masks: Sources | None = None
+    weight: str | Input | None = None
+    collate: Callable[[dict[str, Any]], tuple[Any, Any]] | None = None
+    batch_size: int = 64
+    l1: float = 0.0
+    l2: float = 0.0
+    minimize: bool = True
+    trainable: str | Sequence[str] | None = None
+    parameter_groups: Mapping[str, Mapping[str, Any]] | None = None
+    schedule: Callable[[torch.optim.Optimizer, Any], Any] | None = None
+    schedule_every: str = "iteration"
+    shuffle: bool = True
+    seed: int = 0
+    clip_norm: float | None = None
+    precision: str | None = None
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_columns()
+        self._check_losses()
+        self._check_optimizer()
+        checks.whole("batch_size", self.batch_size)
+        checks.whole("seed", self.seed, -(2**63))
+        checks.require(self.seed < 2**63, "seed", self.seed, "a 64-bit integer")
+        checks.one_of("precision", self.precision, (None, "bf16"))
+        for name in ("minimize", "shuffle", "compile"):
+            checks.flag(name, getattr(self, name))
+
+    def _check_columns(self) -> None:
+        check_sources("features", self.features)
+        for name in ("labels", "feature_masks", "label_masks"):
+            if getattr(self, name) is not None:
+                check_sources(name, getattr(self, name))
+        by_argument = isinstance(self.feature_masks, Mapping | None)
+        checks.require(by_argument, "feature_masks", self.feature_masks, "{argument: column}")
+        is_column = isinstance(self.weight, str | Input | None) and self.weight != ""
+        checks.require(is_column, "weight", self.weight, "a column's name")
+        is_function = self.collate is None or callable(self.collate)
+        checks.require(is_function, "collate", self.collate, "a function of a dict of columns")
+
+    def _check_losses(self) -> None:
+        losses = self.loss if isinstance(self.loss, Mapping) else {None: self.loss}
+        if self.loss is not None:
+            usable = losses and all(
+                callable(loss) and not isinstance(loss, type) for loss in losses.values()
+            )
+            wanted = "a function or an instance, such as torch.nn.CrossEntropyLoss()"
+            checks.require(usable, "loss", self.loss, wanted)
+        if self.loss is not None and self.collate is None:
+            checks.require(self.labels, "labels", self.labels, "the column that the loss needs")
+            keys = set(self.labels) if isinstance(self.labels, Mapping) else {None}
+            if isinstance(self.loss, Mapping) and keys != set(losses):
+                raise ConfigError(
+                    f"loss has the keys {list(losses)}, but labels={self.labels!r}. "
+                    "Give both as dicts with the same keys: the model's output names."
+                )
+        heads = self.loss if isinstance(self.loss, Mapping) else {}
+        is_dict = isinstance(self.loss_weights, Mapping | None)
+        checks.require(is_dict, "loss_weights", self.loss_weights, "a dict by output name")
+        for head, factor in (self.loss_weights or {}).items():
+            checks.require(head in heads, "loss_weights", self.loss_weights, "keys of a loss dict")
+            checks.not_negative(f"loss_weights[{head!r}]", factor)
+        if isinstance(self.label_masks, Mapping):
+            labelled = {*heads, *(self.labels if isinstance(self.labels, Mapping) else [])}
+            known = set(self.label_masks) <= labelled
+            checks.require(known, "label_masks", self.label_masks, "the keys of a labels dict")
+
+    def _check_optimizer(self) -> None:
+        wanted = "a function of the parameters, such as partial(torch.optim.Adam, lr=1e-3)"
+        checks.require(callable(self.optimizer), "optimizer", self.optimizer, wanted)
+        checks.not_negative("l1", self.l1)
+        checks.not_negative("l2", self.l2)
+        if self.clip_norm is not None:
+            checks.positive("clip_norm", self.clip_norm)
+        if self.trainable is not None:
+            wanted = "parameter names or glob patterns, such as ['head.*']"
+            checks.require(_is_names(self.trainable), "trainable", self.trainable, wanted)
+        groups = self.parameter_groups
+        by_pattern = groups is None or (
+            isinstance(groups, Mapping) and all(isinstance(g, Mapping) for g in groups.values())
+        )
+        checks.require(by_pattern, "parameter_groups", groups, "{pattern: {setting: value}}")
+        is_function = self.schedule is None or callable(self.schedule)
+        checks.require(is_function, "schedule", self.schedule, "(optimizer, run) -> LRScheduler")
+        checks.one_of("schedule_every", self.schedule_every, ("iteration", "epoch"))
+
+
+def check_sources(name: str, sources: object) -> None:
+    each = list(sources.values()) if isinstance(sources, Mapping) else [sources]
+    usable = each and all(isinstance(source, Input) or _is_names(source) for source in each)
+    wanted = "a column's name, a list of names, an st.Input, or a dict of these"
+    checks.require(usable, name, sources, wanted)
+
+
+def _is_names(value: object) -> bool:
+    names = value if isinstance(value, list | tuple) else [value]
+    return bool(names) and all(isinstance(name, str) and name for name in names)

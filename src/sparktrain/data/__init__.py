@@ -1,0 +1,1 @@
+"""Arrow columns to shards to batches."""

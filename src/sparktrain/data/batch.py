@@ -1,0 +1,103 @@
+"""A batch, as the model and the loss take it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparktrain.data.plan import TablePlan
+from sparktrain.errors import ConfigError
+
+
+@dataclass(slots=True)
+class Batch:
+    """The model is called with `*args` and `**kwargs`. `len(batch)` is the number of rows."""
+
+    rows: int
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    labels: Any = None
+    label_masks: dict[Any, Tensor] = field(default_factory=dict)
+    weights: Tensor | None = None
+    padding: Tensor | None = None
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def mask_for(self, head: Any) -> Tensor | None:
+        return _both(self.label_masks.get(head), self.label_masks.get(None))
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cpu":
+            return self
+        return Batch(*(_moved(getattr(self, name), device) for name in self.__slots__))
+
+
+def assemble(plan: TablePlan, rows: int, gathered: list[tuple[Any, Tensor | None]]) -> Batch:
+    batch = Batch(rows)
+    labels, for_collate = {}, {}
+    for plan_field, (values, mask) in zip(plan.fields, gathered, strict=True):
+        role, key = plan_field.role, plan_field.key
+        if plan_field.for_collate:
+            for_collate[key] = values
+        elif role == "label":
+            labels[key] = values
+            _add_label_mask(batch, key, mask)
+        elif role == "label_mask":
+            _add_label_mask(batch, key, _both(values, mask))
+        elif role == "weight":
+            batch.weights = values
+        elif key is None:
+            batch.args = (values,)
+        else:
+            batch.kwargs[key] = values
+        if mask is not None and role == "feature":
+            batch.padding = mask
+        if mask is not None and plan_field.source.mask is not None:
+            (for_collate if plan_field.for_collate else batch.kwargs)[plan_field.source.mask] = mask
+    batch.labels = labels.get(None, labels or None)
+    if plan.collate is not None:
+        _collate(batch, plan.collate(for_collate))
+    return batch
+
+
+def _collate(batch: Batch, returned: Any) -> None:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise ConfigError(
+            f"collate returned a {type(returned).__name__}. Return the pair (inputs, labels), "
+            "with None for labels if there are none."
+        )
+    inputs, batch.labels = returned
+    if isinstance(inputs, Mapping):
+        batch.kwargs.update(inputs)
+    else:
+        batch.args = inputs if type(inputs) is tuple else (inputs,)
+
+
+def _add_label_mask(batch: Batch, key: Any, mask: Tensor | None) -> None:
+    if (joined := _both(batch.label_masks.get(key), mask)) is not None:
+        batch.label_masks[key] = joined
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    dims = max(first.ndim, second.ndim)
+    return widened(first, dims) & widened(second, dims)
+
+
+def widened(tensor: Tensor, dims: int) -> Tensor:
+    """With trailing sizes of 1, so that it broadcasts along rows and never across them."""
+    return tensor.reshape(*tensor.shape, *[1] * (dims - tensor.ndim))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor | torch.nn.utils.rnn.PackedSequence):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, Mapping):
+        return {key: _moved(item, device) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_moved(item, device) for item in value)
+    return value

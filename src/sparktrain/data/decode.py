@@ -1,0 +1,180 @@
+"""Arrow arrays to checked columns, with no Python work per row."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparktrain.data.columns import Column, Dense, Ragged, Sparse, spans
+from sparktrain.data.numbers import constant, null_error, storage_type, to_numbers
+from sparktrain.data.plan import Field, is_list, kind_of
+from sparktrain.errors import DataError
+
+_DENSE_VECTOR = 1
+_WIDEST_DENSE_STORE = 4096
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class FieldDecoder:
+    """Decodes one field, and holds later record batches to the shapes of the first."""
+
+    def __init__(self, field: Field, shapes: Shapes) -> None:
+        self._field = field
+        self._shapes = shapes
+        self._stays_sparse: dict[str, bool] = {}
+
+    def decode(self, arrays: Mapping[str, pa.Array]) -> list[Column | pa.Array]:
+        """The field's parts, which a batch sets side by side."""
+        field = self._field
+        if field.dtype is None:
+            return [self._objects(name, arrays[name]) for name in field.source.columns]
+        parts = [self._column(name, arrays[name]) for name in field.source.columns]
+        if field.role == "weight":
+            _check_weights(field, parts)
+        if not field.joined:
+            return parts
+        parts = [Dense(_matrix(p.values)) if isinstance(p, Dense) else p for p in parts]
+        if len(parts) > 1 and all(isinstance(part, Dense) for part in parts):
+            return [Dense(np.concatenate([part.values for part in parts], axis=1))]
+        return parts
+
+    def _column(self, name: str, array: pa.Array) -> Column:
+        kind = kind_of(array.type)
+        if kind.leaf == "vector":
+            return self._vector(name, array)
+        source = self._field.source
+        may_vary = self._field.for_collate and source.shape is None and kind.depth > 0
+        if source.pad is not None or may_vary:
+            return self._ragged(name, array)
+        return Dense(self._fixed(name, array, name))
+
+    def _objects(self, name: str, array: pa.Array) -> pa.Array:
+        fill = self._field.source.fill
+        if not array.null_count:
+            return array
+        if fill is None:
+            raise DataError(
+                f"column {name!r} holds nulls. Drop them with df.dropna(subset=[{name!r}]) "
+                f"or give a value with st.Input({name!r}, fill='')."
+            )
+        try:
+            return pc.fill_null(array, fill)
+        except pa.ArrowException:
+            raise DataError(f"fill={fill!r} does not fit column {name!r} ({array.type}).") from None
+
+    def _fixed(self, name: str, array: pa.Array, level: str) -> np.ndarray:
+        """Arrays of one length at each depth. A null array becomes a row of `fill`."""
+        if not is_list(array.type):
+            return to_numbers(array, name, self._field)
+        if array.null_count and self._field.source.fill is None:
+            raise null_error(name)
+        lengths = pc.min_max(pc.list_value_length(array)).as_py()
+        for length in {lengths["min"], lengths["max"]} - {None}:
+            self._hold_length(name, level, length)
+        inner = self._fixed(name, array.flatten(), f"{level}[]")
+        length = self._known_length(name, level, len(array))
+        rows = inner.reshape(len(array) - array.null_count, length, *inner.shape[1:])
+        return self._with_null_rows(name, rows, array)
+
+    def _hold_length(self, name: str, level: str, length: int) -> None:
+        (known,) = self._shapes.setdefault(level, (length,))
+        if known != length:
+            raise ragged_error(name, known, length, nested=level != name)
+
+    def _known_length(self, name: str, level: str, rows: int) -> int:
+        if level in self._shapes:
+            return self._shapes[level][0]
+        shape = self._field.source.shape
+        if rows == 0:
+            return 0
+        if level == name and shape and min(shape) > 0 and not self._field.joined:
+            return math.prod(shape)
+        raise DataError(
+            f"column {name!r} is null in all of a worker's first rows, so its length is unknown. "
+            f"Give it with st.Input({name!r}, shape=...), or fill the column in Spark."
+        )
+
+    def _with_null_rows(self, name: str, rows: np.ndarray, array: pa.Array) -> np.ndarray:
+        if not array.null_count:
+            return rows
+        fill = constant(self._field.source.fill, "fill", name, rows.dtype)
+        filled = np.full((len(array), *rows.shape[1:]), fill)
+        filled[array.is_valid().to_numpy(zero_copy_only=False)] = rows
+        return filled
+
+    def _ragged(self, name: str, array: pa.Array) -> Ragged:
+        """With a `fill`, a null array counts as empty."""
+        source = self._field.source
+        if array.null_count and source.fill is None:
+            raise null_error(name)
+        if source.pad is not None and self._field.dtype is not None:
+            constant(source.pad, "pad", name, storage_type(self._field.dtype))
+        lengths = pc.fill_null(pc.list_value_length(array), 0).to_numpy().astype(np.int64)
+        elements = array.flatten()
+        if source.max_length is not None and lengths.max() > source.max_length:
+            starts, lengths = np.cumsum(lengths) - lengths, lengths.clip(max=source.max_length)
+            elements = elements.take(spans(starts, lengths))
+        return Ragged(self._fixed(name, elements, f"{name}[]"), np.cumsum(lengths))
+
+    def _vector(self, name: str, array: pa.StructArray) -> Dense | Sparse:
+        if array.null_count and self._field.source.fill is None:
+            raise null_error(name)
+        kinds, sizes, indices, values = (
+            array.drop_null() if array.null_count else array
+        ).flatten()
+        is_dense = kinds.to_numpy() == _DENSE_VECTOR
+        counts = pc.list_value_length(values).to_numpy().astype(np.int64)
+        widths = np.where(is_dense, counts, pc.fill_null(sizes, 0).to_numpy())
+        for found in np.unique(widths)[:2]:
+            self._hold_length(name, name, int(found))
+        width = self._known_length(name, name, len(array))
+        numbers = to_numbers(values.flatten(), name, self._field)
+        mostly_zero = width > 64 and counts.sum() * 8 < width * len(counts)
+        sparse = self._stays_sparse.setdefault(name, mostly_zero or width > _WIDEST_DENSE_STORE)
+        if is_dense.all() and not sparse:
+            return Dense(self._with_null_rows(name, numbers.reshape(len(counts), width), array))
+        places = spans(np.zeros_like(counts), counts).astype(np.int32)
+        places[np.repeat(~is_dense, counts)] = indices.flatten().to_numpy()
+        vectors = Sparse(numbers, places, np.cumsum(counts), width, f"column {name!r}")
+        if array.null_count:
+            vectors = self._with_null_vectors(name, vectors, counts, array)
+        return vectors if sparse else Dense(vectors.take(np.arange(len(array))))
+
+    def _with_null_vectors(
+        self, name: str, vectors: Sparse, counts: np.ndarray, array: pa.Array
+    ) -> Sparse:
+        fill = constant(self._field.source.fill, "fill", name, vectors.values.dtype)
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        lengths = np.full(len(array), vectors.width if fill else 0)
+        lengths[valid] = counts
+        real = np.repeat(valid, lengths)
+        values = np.full(len(real), fill)
+        places = spans(np.zeros_like(lengths), lengths).astype(np.int32)
+        values[real], places[real] = vectors.values, vectors.indices
+        return Sparse(values, places, np.cumsum(lengths), vectors.width, vectors.title)
+
+
+def ragged_error(name: str, first: int, second: int, nested: bool) -> DataError:
+    remedy = (
+        "Only the outermost array may vary: even out the inner ones in Spark."
+        if nested
+        else f"Give every row one length, or pad an array with st.Input({name!r}, pad=0)."
+    )
+    return DataError(f"column {name!r} has rows of length {first} and of {second}. {remedy}")
+
+
+def _matrix(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), math.prod(values.shape[1:]))
+
+
+def _check_weights(field: Field, parts: list[Column]) -> None:
+    if len(parts) > 1 or not isinstance(parts[0], Dense) or parts[0].values.ndim > 1:
+        raise DataError(f"weight needs one number a row, which {field.title} does not hold.")
+    if (lowest := parts[0].values.min()) < 0:
+        raise DataError(
+            f"{field.title} holds the weight {lowest}. Weights must be 0 or more: filter or "
+            "clip them in Spark."
+        )

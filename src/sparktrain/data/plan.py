@@ -1,0 +1,157 @@
+"""Which columns become which tensors. Worked out on the driver, from the schema alone."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+import torch
+
+from sparktrain.config import Input, Source, Sources, TrainingConfig
+from sparktrain.errors import DataError
+
+Role = Literal["feature", "feature_mask", "label", "label_mask", "weight"]
+
+
+class ColumnKind(NamedTuple):
+    leaf: Literal["float", "integer", "vector", "other"]
+    depth: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor of a batch, or one list if `dtype` is None."""
+
+    role: Role
+    key: Any  # The forward argument or output name; None for the only one.
+    source: Input
+    dtype: torch.dtype | None
+    joined: bool = False  # Flattened and set side by side as one matrix.
+    for_collate: bool = False
+
+    @property
+    def title(self) -> str:
+        names = ", ".join(map(repr, self.source.columns))
+        return f"column {names}" if len(self.source.columns) == 1 else f"columns {names}"
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    fields: tuple[Field, ...]
+    types: Mapping[str, str]
+    collate: Callable[[dict[str, Any]], tuple[Any, Any]] | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.types)
+
+    def titles(self, role: Role, key: Any = None) -> str:
+        found = [f.title for f in self.fields if f.role == role and key in (None, f.key)]
+        return "; ".join(found) or "the output of collate"
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def kind_of(arrow_type: pa.DataType) -> ColumnKind:
+    depth = 0
+    while is_list(arrow_type):
+        arrow_type, depth = arrow_type.value_type, depth + 1
+    if pa.types.is_floating(arrow_type) or pa.types.is_decimal(arrow_type):
+        return ColumnKind("float", depth)
+    if pa.types.is_integer(arrow_type) or pa.types.is_boolean(arrow_type):
+        return ColumnKind("integer", depth)
+    names = [child.name for child in arrow_type] if pa.types.is_struct(arrow_type) else []
+    is_vector = names == ["type", "size", "indices", "values"] and depth == 0
+    return ColumnKind("vector" if is_vector else "other", depth)
+
+
+def float_type(model: torch.nn.Module) -> torch.dtype:
+    tensors = (*model.parameters(), *model.buffers())
+    return next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+
+
+def sources_of(config: TrainingConfig) -> dict[Role, Sources | None]:
+    return {
+        "feature": config.features,
+        "feature_mask": config.feature_masks,
+        "label": config.labels,
+        "label_mask": config.label_masks,
+        "weight": config.weight,
+    }
+
+
+def plan_table(
+    sources: Mapping[Role, Sources | None],
+    collate: Callable[[dict[str, Any]], tuple[Any, Any]] | None,
+    type_of: Callable[[str], pa.DataType],
+    floats: torch.dtype,
+) -> TablePlan:
+    fields: list[Field] = []
+    for role, named in sources.items():
+        if named is None:
+            continue
+        for key, source in named.items() if isinstance(named, Mapping) else [(None, named)]:
+            spec = _as_input(source)
+            if collate is not None and role in ("feature", "label"):
+                fields += [
+                    _field(role, name, part, False, type_of, floats, for_collate=True)
+                    for name, part in _by_column(spec).items()
+                ]
+            else:
+                joined = len(spec.columns) > 1 or not isinstance(source, str | Input)
+                fields.append(_field(role, key, spec, joined, type_of, floats))
+    types = {name: str(type_of(name)) for field in fields for name in field.source.columns}
+    return TablePlan(tuple(fields), types, collate)
+
+
+def _as_input(source: Source) -> Input:
+    if isinstance(source, Input):
+        return source
+    return Input(source) if isinstance(source, str) else Input(*source)
+
+
+def _by_column(spec: Input) -> dict[str, Input]:
+    if len(spec.columns) == 1:
+        return {spec.columns[0]: spec}
+    return {name: Input(name, dtype=spec.dtype, fill=spec.fill) for name in spec.columns}
+
+
+def _field(
+    role: Role,
+    key: Any,
+    spec: Input,
+    joined: bool,
+    type_of: Callable[[str], pa.DataType],
+    floats: torch.dtype,
+    for_collate: bool = False,
+) -> Field:
+    field = Field(role, key, spec, None, joined, for_collate)
+    kinds = {name: kind_of(type_of(name)) for name in spec.columns}
+    for name, kind in kinds.items():
+        if kind.leaf == "other" and for_collate:
+            return field
+        if kind.leaf == "other":
+            raise DataError(
+                f"column {name!r} is {type_of(name)}, which a tensor cannot hold. Make it numeric "
+                "in Spark (StringIndexer, a cast, or 'struct.field' for a struct's field), or "
+                "convert it per batch with TrainingConfig(collate=...)."
+            )
+        if spec.pad is not None and kind.depth == 0:
+            raise DataError(f"pad= needs an array, but column {name!r} is {type_of(name)}.")
+    if isinstance(spec.fill, str | bytes):
+        raise DataError(f"{field.title} holds numbers, so fill={spec.fill!r} must be a number.")
+    integers = not joined and kinds[spec.columns[0]].leaf == "integer"
+    return replace(field, dtype=spec.dtype or _default_dtype(role, integers, floats))
+
+
+def _default_dtype(role: Role, integers: bool, floats: torch.dtype) -> torch.dtype:
+    if role in ("feature_mask", "label_mask"):
+        return torch.bool
+    if role == "weight":
+        return torch.float64
+    if integers:
+        return torch.int64
+    # Half-precision labels would merge class indices above 256.
+    return torch.promote_types(floats, torch.float32) if role == "label" else floats

@@ -1,0 +1,25 @@
+"""The errors that sparktrain raises."""
+
+from typing import Any
+
+
+class SparkTrainError(Exception):
+    """The base of every error that sparktrain raises."""
+
+
+class ConfigError(SparkTrainError, ValueError):
+    """A setting is wrong, or conflicts with another setting, the model or a checkpoint."""
+
+
+class DataError(SparkTrainError, ValueError):
+    """A column is missing, or holds values that the model or the loss cannot take."""
+
+
+class TrainingError(SparkTrainError):
+    """User code or the cluster failed.
+
+    `__cause__` is the original error. `result` is the `EarlyStoppingResult` with the best model
+    so far, or None outside a fit.
+    """
+
+    result: Any = None

@@ -1,0 +1,1 @@
+"""Preparing DataFrames, and the two engines."""

@@ -1,0 +1,1 @@
+"""The engine that runs each round as an ordinary Spark job."""

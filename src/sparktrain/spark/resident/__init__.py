@@ -1,0 +1,1 @@
+"""The engine that holds its workers in one barrier stage for the whole fit."""

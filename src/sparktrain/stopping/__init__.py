@@ -1,0 +1,1 @@
+"""When a fit ends, and what it returns."""

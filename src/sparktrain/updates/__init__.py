@@ -1,0 +1,1 @@
+"""How the workers' updates are combined and applied."""

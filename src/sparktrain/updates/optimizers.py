@@ -1,0 +1,125 @@
+"""Building the user's optimizer, and carrying its state as named tensors."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from sparktrain.config import TrainingConfig
+from sparktrain.errors import ConfigError
+from sparktrain.updates.flat import matching
+
+
+def sparse_parameters(model: nn.Module) -> set[Tensor]:
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return {module.weight for module in embeddings if module.sparse}
+
+
+def build_optimizer(
+    setting: str, factory: Callable[[Any], Optimizer], argument: list[Any], own: list[Tensor]
+) -> Optimizer:
+    try:
+        optimizer = factory(argument)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"{setting} could not be built from the parameters: {error}") from error
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise ConfigError(f"{setting} returned a {name}. Return a torch.optim.Optimizer.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(
+            f"{setting}: {name} evaluates the loss again within a step, and its history cannot be "
+            "averaged between workers. Use a first-order optimizer, such as Adam, SGD or Rprop."
+        )
+    if not {p for group in optimizer.param_groups for p in group["params"]} <= set(own):
+        raise ConfigError(
+            f"{setting} built a {name} over other parameters than the ones it was given. Workers "
+            "train copies, so use its argument; for groups by name, use parameter_groups=."
+        )
+    return optimizer
+
+
+def local_optimizer(model: nn.Module, trainable: list[Tensor], config: TrainingConfig) -> Optimizer:
+    argument = _grouped(model, trainable, config.parameter_groups)
+    optimizer = build_optimizer("optimizer", config.optimizer, argument, trainable)
+    sparse = sparse_parameters(model)
+    for group in optimizer.param_groups:
+        if sparse.isdisjoint(group["params"]):
+            _fuse(optimizer, group)
+        elif type(optimizer).__module__.startswith("torch.") and not isinstance(
+            optimizer, SGD | Adagrad | torch.optim.SparseAdam
+        ):
+            raise ConfigError(
+                f"optimizer: {type(optimizer).__name__} cannot take the gradients of an embedding "
+                "with sparse=True. Use SGD, Adagrad or SparseAdam, or set sparse=False."
+            )
+    return optimizer
+
+
+def _grouped(
+    model: nn.Module, trainable: list[Tensor], groups: Mapping[str, Mapping[str, Any]] | None
+) -> list[Any]:
+    if not groups:
+        return list(trainable)
+    rest, built = list(trainable), []
+    for pattern, settings in groups.items():
+        matched = set(matching(model, "parameter_groups", pattern))
+        built.append({**settings, "params": [p for p in rest if p in matched]})
+        rest = [p for p in rest if p not in matched]
+    return [group for group in (*built, {"params": rest}) if group["params"]]
+
+
+def _fuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    chosen = group.get("fused") is not None or group.get("foreach") is not None
+    if chosen or group.get("differentiable") or group.get("capturable"):
+        return
+    parameters = group["params"]
+    has_kernel = (
+        type(optimizer) in (Adam, AdamW)
+        or (type(optimizer) is Adagrad and all(p.is_cpu for p in parameters))
+        # Fused SGD fails when only some parameters have a momentum buffer yet.
+        or (type(optimizer) is SGD and not group["momentum"])
+    )
+    # The CPU kernels walk raw memory, so parameter and gradient must have the same layout.
+    if has_kernel and all(p.is_contiguous() for p in parameters):
+        group["fused"] = True
+
+
+def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Keys are "parameter|entry|kind". Step counts become integers, so that they merge by max."""
+    exported = {}
+    for name, parameter in named.items():
+        for entry, value in optimizer.state.get(parameter, {}).items():
+            if isinstance(value, Tensor) and entry == "step":
+                exported[f"{name}|{entry}|count"] = value.long()
+            elif isinstance(value, Tensor):
+                exported[f"{name}|{entry}|tensor"] = value.to_dense()
+            elif isinstance(value, int | float):
+                dtype = torch.int64 if isinstance(value, int) else torch.float64
+                exported[f"{name}|{entry}|number"] = torch.tensor(value, dtype=dtype)
+            elif value is not None:
+                raise ConfigError(
+                    f"optimizer: {type(optimizer).__name__} keeps a {type(value).__name__} in its "
+                    f"state ({entry!r}), which cannot be averaged or stored. Use another "
+                    "optimizer, or optimizer_state='reset'."
+                )
+    return exported
+
+
+def import_state(
+    optimizer: Optimizer, named: Mapping[str, Tensor], exported: Mapping[str, Tensor]
+) -> None:
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    numbers = {parameter: number for number, parameter in enumerate(held)}
+    state: dict[int, dict[str, Any]] = {}
+    for key, tensor in exported.items():
+        name, entry, kind = key.rsplit("|", 2)
+        value = tensor.item() if kind == "number" else tensor.clone()
+        state.setdefault(numbers[named[name]], {})[entry] = (
+            tensor.float() if kind == "count" else value
+        )
+    groups = optimizer.state_dict()["param_groups"]
+    optimizer.load_state_dict({"state": state, "param_groups": groups})

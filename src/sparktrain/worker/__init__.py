@@ -1,0 +1,1 @@
+"""Local steps, scoring and prediction on one shard."""

@@ -1,0 +1,105 @@
+"""Calling a model on a batch, and finding the outputs in what it returns."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparktrain import checks
+from sparktrain.data.batch import Batch
+from sparktrain.data.plan import TablePlan
+from sparktrain.errors import ConfigError, DataError
+
+# torch has no exception types for these, so they are known by their words.
+_MISMATCH = re.compile(
+    r"shapes? .*(multiplied|invalid)|must match|size mismatch|dtype|scalar type|out of (range|bounds)"
+    r"|expected (\d+D|input|weight|tensor|size)|normalized_shape|should contain|input.size",
+    re.IGNORECASE,
+)
+
+
+class Forward:
+    def __init__(
+        self, model: nn.Module, plan: TablePlan, device: torch.device, precision: str | None
+    ) -> None:
+        self.model, self.device, self._plan = model, device, plan
+        self._autocast = precision == "bf16"
+
+    def __call__(self, batch: Batch, extra: Mapping[str, Any], call: Callable[..., Any]) -> Any:
+        try:
+            if not self._autocast:
+                return call(*batch.args, **batch.kwargs, **extra)
+            with torch.autocast(self.device.type, torch.bfloat16):
+                return call(*batch.args, **batch.kwargs, **extra)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if not _MISMATCH.search(str(error)):
+                raise
+            inputs = {**dict(enumerate(batch.args)), **batch.kwargs}
+            found = "; ".join(f"argument {key!r} is {describe(v)}" for key, v in inputs.items())
+            raise DataError(
+                f"the model cannot take {self._plan.titles('feature')}: {error}. In this batch, "
+                f"{found}. Match the model's sizes to the data, or set st.Input(shape=, dtype=)."
+            ) from error
+
+
+def describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    described = f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+    if value.dtype == torch.int64 and value.numel() and value.is_cpu:
+        described += f" with values from {value.min()} to {value.max()}"
+    return described
+
+
+def check_arguments(model: nn.Module, plan: TablePlan) -> None:
+    """Refuse features that `forward` has no argument for."""
+    if plan.collate is not None:
+        return
+    inputs = [field for field in plan.fields if field.role in ("feature", "feature_mask")]
+    names = [field.key for field in inputs if field.key is not None]
+    names += [field.source.mask for field in plan.fields if field.source.mask]
+    signature = inspect.signature(model.forward)
+    try:
+        positional = [None for field in inputs if field.key is None]
+        signature.bind_partial(*positional, **dict.fromkeys(names))
+    except TypeError as error:
+        unknown = [str(name) for name in names if name not in signature.parameters]
+        hint = checks.near_misses(unknown[0], signature.parameters) if unknown else ""
+        raise ConfigError(
+            f"features do not fit {type(model).__name__}.forward({', '.join(signature.parameters)})"
+            f": {error}.{hint} Name them by forward's arguments."
+        ) from None
+
+
+def named_outputs(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if hasattr(output, "_asdict"):
+        return output._asdict()
+    if isinstance(output, tuple | list):
+        return dict(enumerate(output))
+    return {0: output} if isinstance(output, Tensor) else getattr(output, "__dict__", {})
+
+
+def select_output(output: Any, head: Any, place: int = 0) -> Tensor:
+    """The output called `head`, or for None the main one. Names meet a plain tuple in order."""
+    if isinstance(output, Tensor) and place == 0:
+        return output
+    named = named_outputs(output)
+    if head is None:
+        tensors = [name for name, v in named.items() if isinstance(v, Tensor) and v.ndim > 0]
+        is_clear = len(tensors) == 1 or (tensors and isinstance(output, tuple | list))
+        head = "logits" if "logits" in named else tensors[0] if is_clear else None
+    elif head not in named and 0 in named:
+        head = int(head) if str(head).isdigit() else place
+    if not isinstance(named.get(head), Tensor):
+        wanted = "one main output" if head is None else f"an output {head!r}"
+        raise ConfigError(
+            f"the model returned {type(output).__name__} with {checks.some_of(named) or 'nothing'}, "
+            f"where {wanted} was needed.{checks.near_misses(str(head), map(str, named))} Key "
+            "labels and loss by the output names; in predict, name them with outputs=."
+        )
+    return named[head]

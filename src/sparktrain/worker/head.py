@@ -1,0 +1,145 @@
+"""One output of the model, with its labels and its loss."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sparktrain.config import Loss
+from sparktrain.data.batch import Batch, widened
+from sparktrain.data.plan import TablePlan
+from sparktrain.errors import ConfigError, DataError
+from sparktrain.worker.forward import select_output
+from sparktrain.worker.labels import Labels, runs_cleanly, same_shape
+
+_TAKES_CLASSES = {
+    nn.CrossEntropyLoss: F.cross_entropy,
+    nn.NLLLoss: F.nll_loss,
+    nn.MultiMarginLoss: F.multi_margin_loss,
+}
+_TAKES_VALUES = {
+    nn.MSELoss: F.mse_loss,
+    nn.L1Loss: F.l1_loss,
+    nn.SmoothL1Loss: F.smooth_l1_loss,
+    nn.HuberLoss: F.huber_loss,
+    nn.BCELoss: F.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+    nn.PoissonNLLLoss: F.poisson_nll_loss,
+    nn.KLDivLoss: F.kl_div,
+    nn.SoftMarginLoss: F.soft_margin_loss,
+    nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
+    nn.MultiLabelSoftMarginLoss: F.multilabel_soft_margin_loss,
+}
+
+
+def _is_among(loss: Any, table: Mapping[type, Callable[..., Any]]) -> bool:
+    function = getattr(loss, "func", loss)
+    return isinstance(loss, tuple(table)) or any(function is known for known in table.values())
+
+
+def is_torch_loss(loss: Any) -> bool:
+    return _is_among(loss, _TAKES_CLASSES) or _is_among(loss, _TAKES_VALUES)
+
+
+def _unreduced(loss: Any) -> Any:
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        loss = copy.copy(loss)
+        loss.reduction = "none"
+        return loss
+    return partial(loss, reduction="none") if is_torch_loss(loss) else loss
+
+
+class Head:
+    def __init__(self, name: Any, place: int, loss: Loss | None, plan: TablePlan) -> None:
+        self.name, self._place = name, place
+        self._loss: Any = loss
+        self._unreduced = _unreduced(loss)
+        self.takes_classes = _is_among(loss, _TAKES_CLASSES)
+        self._takes_values = _is_among(loss, _TAKES_VALUES)
+        self.gives_probabilities = _is_among(loss, {nn.BCELoss: F.binary_cross_entropy})
+        settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})
+        self.labels = Labels(plan.titles("label", name), settings.get("ignore_index", -100))
+        own = [field for field in plan.fields if field.role == "label" and field.key == name]
+        self._as_given = plan.collate is not None or any(f.source.dtype for f in own)
+        self._custom_form: str | None = None
+
+    def output_of(self, output: Any) -> Tensor:
+        selected = select_output(output, self.name, self._place)
+        # Losses and metrics are taken in at least float32, as autocast does.
+        return selected.float() if selected.element_size() < 4 else selected
+
+    def labels_of(self, batch: Batch) -> Any:
+        if self.name is None:
+            return batch.labels
+        if not isinstance(batch.labels, Mapping) or self.name not in batch.labels:
+            raise ConfigError(f"no labels for {self.name!r}. Give labels as a dict with that key.")
+        return batch.labels[self.name]
+
+    def loss(self, output: Any, batch: Batch, each: bool, thorough: bool) -> Tensor:
+        """With `each`, a torch loss gives one value a row or element, and 0 where it ignores."""
+        pair = self._prepared(output, batch, thorough)
+        try:
+            return (self._unreduced if each else self._loss)(*pair)
+        except IndexError:
+            if all(isinstance(part, Tensor) for part in pair):
+                self.labels.as_classes(*pair, batch.mask_for(self.name), thorough=True)
+            raise
+
+    def _prepared(self, whole: Any, batch: Batch, thorough: bool) -> tuple[Any, Any]:
+        labels, known = self.labels_of(batch), self.takes_classes or self._takes_values
+        if not known and self.name is None and not isinstance(whole, Tensor):
+            return whole, labels
+        output = self.output_of(whole)
+        if not isinstance(labels, Tensor):
+            if known:
+                raise ConfigError(
+                    f"the loss needs labels as a tensor, but got {type(labels).__name__}. "
+                    "Return a tensor from collate."
+                )
+            return output, labels
+        if not known:
+            return self._for_custom(output, labels, batch.mask_for(self.name), thorough)
+        if self._takes_values or (labels.shape == output.shape and output.shape[-1] > 1 < output.ndim):
+            return output, self.labels.like(output, labels, thorough)
+        return self.labels.as_classes(output, labels, batch.mask_for(self.name), thorough)
+
+    def _for_custom(
+        self, output: Tensor, labels: Tensor, mask: Tensor | None, thorough: bool
+    ) -> tuple[Tensor, Tensor]:
+        """A function does not say what it needs, so the first batch tries the usual forms."""
+        forms: dict[str, Callable[[], tuple[Tensor, Tensor]]] = {}
+        if same_shape(output, labels):
+            keep = self._as_given or not output.is_floating_point()
+            floats = labels if keep else self.labels.as_floats(output, labels, thorough)
+            forms["reshaped"] = lambda: (output, floats.reshape(output.shape))
+            forms["floats"] = lambda: (output, floats)
+        forms["given"] = lambda: (output, labels)
+        forms["classes"] = lambda: self.labels.as_classes(output, labels, mask, thorough)
+        if self._custom_form not in forms:
+            self._custom_form = self._first_clean(forms)
+        return forms[self._custom_form or "given"]()
+
+    def _first_clean(self, forms: Mapping[str, Callable[[], tuple[Tensor, Tensor]]]) -> str:
+        for name, form in forms.items():
+            try:
+                if runs_cleanly(self._loss, *form()):
+                    return name
+            except DataError:
+                continue
+        return next(iter(forms))
+
+    def weights(self, batch: Batch) -> Tensor | None:
+        """Each row's or element's weight, or None if all count the same."""
+        mask = batch.mask_for(self.name)
+        if mask is None:
+            return batch.weights
+        labels = self.labels_of(batch)
+        if self.takes_classes and isinstance(labels, Tensor) and labels.shape == mask.shape:
+            mask = mask & (labels != self.labels.ignored)
+        if batch.weights is None:
+            return mask.to(torch.float64)
+        return mask * widened(batch.weights, mask.ndim)

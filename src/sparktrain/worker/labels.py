@@ -1,0 +1,116 @@
+"""Giving labels the dtype and the shape that their loss needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sparktrain.data.batch import widened
+from sparktrain.errors import DataError
+from sparktrain.worker.forward import describe
+
+
+def same_shape(output: Tensor, labels: Tensor) -> bool:
+    """Equal but for sizes of 1, as `[N]` and `[N, 1]` are."""
+    if output.shape == labels.shape:
+        return True
+    sizes = [[size for size in t.shape[1:] if size != 1] for t in (output, labels)]
+    return output.shape[:1] == labels.shape[:1] and sizes[0] == sizes[1]
+
+
+class Labels:
+    """Converts one head's labels. With `thorough` it also makes checks too slow for each step."""
+
+    def __init__(self, title: str, ignored: int) -> None:
+        self.title, self.ignored = title, ignored
+        self._classes_last: bool | None = None
+
+    def like(self, output: Tensor, labels: Tensor, thorough: bool) -> Tensor:
+        if not same_shape(output, labels):
+            raise self.mismatch(output, labels, "one label for each output")
+        return self.as_floats(output, labels, thorough).reshape(output.shape)
+
+    def as_floats(self, output: Tensor, labels: Tensor, thorough: bool) -> Tensor:
+        exact = 2 / torch.finfo(output.dtype).eps
+        if thorough and labels.dtype == torch.int64 and labels.abs().max() > exact:
+            raise DataError(
+                f"{self.title} holds integers as large as {labels.abs().max()}, which "
+                f"{output.dtype} cannot hold exactly. Scale them, or accept rounding with "
+                f"st.Input(dtype={output.dtype})."
+            )
+        return labels.to(output.dtype)
+
+    def as_classes(
+        self, output: Tensor, labels: Tensor, mask: Tensor | None, thorough: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The output with its classes second, as torch's losses want it, and int64 labels."""
+        if labels.ndim == output.ndim > 1 and labels.shape[-1] == 1:
+            labels = labels.squeeze(-1)
+        if output.ndim != 2 or labels.ndim != 1:
+            output = self._classes_second(output, labels, varying=mask is not None)
+        if len(output) != len(labels) or output.shape[1] < 2:
+            raise self.mismatch(output, labels, "one output for each class, and at least two")
+        if mask is not None and mask.shape == labels.shape[: mask.ndim]:
+            # What is masked may hold any value, such as a padding of -1.
+            labels = labels.masked_fill(~widened(mask, labels.ndim), 0)
+        classes = labels.long()
+        if labels.is_floating_point() and not torch.equal(classes.to(labels.dtype), labels):
+            raise DataError(
+                f"{self.title} holds {labels[classes != labels][0].item():g}, which is no class "
+                "index. Use whole numbers from 0, or a regression loss."
+            )
+        # On a GPU a bad index would kill the process before it could be explained.
+        if thorough or not classes.is_cpu:
+            self._check_range(classes[classes != self.ignored], output.shape[1])
+        return output, classes
+
+    def _classes_second(self, output: Tensor, labels: Tensor, varying: bool) -> Tensor:
+        last = output.ndim > 2 and labels.shape == output.shape[:-1]
+        second = output.ndim > 2 and labels.shape == (output.shape[0], *output.shape[2:])
+        if not last and not second:
+            raise self.mismatch(output, labels, "one output for each class, one label a row")
+        if last != second:
+            self._classes_last = last
+        elif self._classes_last is None:
+            # As many steps as classes. A sequence model's last layer writes classes side by side.
+            return output.movedim(-1, 1) if varying and output.stride(-1) == 1 else output
+        return output.movedim(-1, 1) if self._classes_last else output
+
+    def _check_range(self, classes: Tensor, count: int) -> None:
+        if classes.numel() and (classes.min() < 0 or classes.max() >= count):
+            raise DataError(
+                f"{self.title} holds labels from {classes.min()} to {classes.max()}, but the "
+                f"model has {count} outputs, for the labels 0 to {count - 1}. Number the classes "
+                "from 0 (subtract, or use StringIndexer), or widen the last layer."
+            )
+
+    def mismatch(self, output: Tensor, labels: Tensor, wanted: str) -> DataError:
+        return DataError(
+            f"{self.title} is {describe(labels)}, but the model's output is {describe(output)}. "
+            f"This loss or metric needs {wanted}: change the last layer, the loss or the labels."
+        )
+
+
+class _RefuseBroadcast(TorchFunctionMode):
+    """Stops `[N]` meeting `[N, 1]`, which torch answers with `[N, N]` and no error."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        shapes = {tuple(a.shape) for a in args if isinstance(a, Tensor) and a.numel() > 1}
+        reshapes = getattr(func, "__name__", "") in ("view_as", "reshape_as", "type_as", "to")
+        if not reshapes and any((*shape, 1) in shapes for shape in shapes):
+            raise ValueError("broadcast")
+        return func(*args, **(kwargs or {}))
+
+
+def runs_cleanly(loss: Callable[[Any, Any], Any], output: Tensor, labels: Tensor) -> bool:
+    """Whether a loss of unknown kind takes these labels, with no error and no broadcast."""
+    # One row is doubled, because a single row hides broadcasting.
+    output, labels = (torch.cat([t, t]) if len(t) == 1 else t for t in (output.detach(), labels))
+    try:
+        with torch.no_grad(), _RefuseBroadcast():
+            loss(output, labels)
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        return False
+    return True

@@ -1,0 +1,204 @@
+"""One worker's side of a round: local steps, its contribution, and applying the result."""
+
+import math
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparktrain.data.batch import Batch
+from sparktrain.data.feed import Feed
+from sparktrain.records import StepStats, Update
+from sparktrain.updates import reducers
+from sparktrain.updates.contribution import TALLY_HEAD, Contribution, Merged
+from sparktrain.updates.fold import LocalFold, linear_form
+from sparktrain.updates.pool import Pool
+from sparktrain.updates.replica import GroupSettings, Replica
+from sparktrain.worker.devices import seed_everything
+from sparktrain.worker.hooks import Hooks, Step
+from sparktrain.worker.objective import Objective
+from sparktrain.worker.task import RoundOrder, Setup, Task, WorkerReport
+
+
+class Learner:
+    def __init__(self, task: Task, setup: Setup, objective: Objective, number: int) -> None:
+        self._config, self._objective, self._number = task.config, objective, number
+        self._strategy = strategy = setup.strategy
+        self.replica = Replica(task.model, task.config, strategy)
+        self._hooks = Hooks(task.listeners)
+        self._call: Any = torch.compile(task.model) if task.config.compile else task.model
+        self._on_gradients = strategy.update == "gradient"
+        # Deltas that are only added up need not be taken one by one.
+        self._one_delta = not self._on_gradients and strategy.local_reducer is reducers.total
+        self._alone = setup.workers == 1
+        start, tail = self.replica.flat.start, len(self.replica.named) * self._on_gradients
+        self._wire = start.new_empty(len(start) + TALLY_HEAD + tail)
+        self._values, self._tally = self._wire[: len(start)], self._wire[len(start) :]
+        self._weight_since_sync = 0.0
+        self._stepped = False
+        self.report = WorkerReport(number)
+        self.last_step: Step | None = None
+
+    def contribute(self, order: RoundOrder, feed: Feed, share_state: bool = False) -> Contribution:
+        """Take the round's local steps. The result shares memory with this learner."""
+        self.report, self.last_step, self._stepped = WorkerReport(self._number), None, True
+        self._touched = [False] * (len(self._tally) - TALLY_HEAD)
+        seed = hash((self._config.seed, order.epoch, order.steps.start, self._number)) % 2**63
+        seed_everything(seed, self._objective.device)
+        if not self.replica.model.training:
+            self.replica.model.train()
+        if self._hooks and order.steps.start == 0:
+            self._hooks.call("on_epoch_start", self.step_record(order, 0))
+        fold = LocalFold(self._strategy.local_reducer, self._values)
+        losses, stats, began = [], [], perf_counter()
+        for place, batch in enumerate(feed.batches(order.epoch, order.steps)):
+            batch = batch.to(self._objective.device)
+            ready = perf_counter()
+            loss, weight = self._step(order, place, batch, fold, ready - began)
+            done = perf_counter()
+            losses.append(loss)
+            stats.append((weight, batch.rows, ready - began, done - ready))
+            began = done
+        # Read at the end, so that a GPU is not stopped at every step.
+        values = torch.stack(losses).tolist() if losses else []
+        self.report.steps = [StepStats(v, *rest) for v, rest in zip(values, stats, strict=True)]
+        if self._one_delta:
+            fold.add(self.replica.flat.write_delta, sum(s.weight for s in self.report.steps))
+        if not self._on_gradients:
+            self._end_round(order)
+        return self._contribution(fold, share_state)
+
+    def finish(self, order: RoundOrder, merged: Merged) -> WorkerReport:
+        """Apply the merged result of the round."""
+        strategy, settings = self._strategy, order.settings[0] if order.settings else None
+        keep_own = (
+            self._alone
+            and self._stepped
+            and self._one_delta
+            and linear_form(strategy.all_reducer) is not None
+            and strategy.outer_optimizer is strategy.compression is None
+        )
+        before = self._parameters() if self._on_gradients else {}
+        self.report.valid = self.replica.apply(merged, settings, keep_own)
+        if self._on_gradients and self._hooks:
+            if self.report.valid and merged.values is not None and self.last_step is not None:
+                self._after_optimizer(self.last_step, before)
+            self._end_round(order)
+        return self.report
+
+    def state_to_share(self) -> Pool:
+        """This worker's optimizer state, weighted by its rows since it was last shared."""
+        pool = Pool()
+        if not self._alone:
+            self.replica.offer_state(pool, self._weight_since_sync)
+        self._weight_since_sync = 0.0
+        return pool
+
+    def step_record(self, order: RoundOrder, place: int, worker: int | None = None) -> Step:
+        number = self._number if worker is None else worker
+        iteration = order.first_iteration + place
+        return Step(self.replica.model, number, order.epoch, iteration, _records=self.report.records)
+
+    def _step(
+        self, order: RoundOrder, place: int, batch: Batch, fold: LocalFold, waited: float
+    ) -> tuple[Tensor, float]:
+        step = self._begin_step(order, place, batch, waited) if self._hooks else None
+        loss, weight = self._forward(batch, step)
+        if weight > 0:
+            (loss if self._config.minimize else -loss).backward()
+            if step is not None and "on_gradient_calculation" in self._hooks:
+                self._show_gradients(step)
+            if self._on_gradients:
+                fold.add(self.replica.flat.write_gradients, weight)
+                used = (p.grad is not None for p in self.replica.flat.parameters)
+                self._touched = [a or b for a, b in zip(self._touched, used, strict=True)]
+            else:
+                self._optimize(order.settings[place] if order.settings else None, fold, weight, step)
+            self.replica.clear_gradients()
+        return loss.detach(), weight
+
+    def _forward(self, batch: Batch, step: Step | None) -> tuple[Tensor, float]:
+        if step is None:
+            return self._objective.loss(self._objective.output(batch, self._call), batch)
+        with self._hooks.recording_activations(step):
+            # A compiled graph would not run hooks that were added after it was traced.
+            call = None if "on_forward_pass" in self._hooks else self._call
+            loss, weight = self._objective.loss(self._objective.output(batch, call), batch)
+        step.loss = loss.item()
+        self._hooks.call("on_forward_pass", step)
+        return loss, weight
+
+    def _optimize(
+        self, settings: GroupSettings | None, fold: LocalFold, weight: float, step: Step | None
+    ) -> None:
+        flat = self.replica.flat
+        before = self._parameters() if step is not None else {}
+        if self._one_delta:
+            self.replica.step(settings)
+        else:
+            flat.write_values(previous := torch.empty_like(flat.start))
+            self.replica.step(settings)
+
+            def write_change(out: Tensor) -> None:
+                flat.write_values(out)
+                out.sub_(previous)
+
+            fold.add(write_change, weight)
+        if step is not None:
+            self._after_optimizer(step, before)
+
+    def _contribution(self, fold: LocalFold, share_state: bool) -> Contribution:
+        weight, linear = fold.weight, linear_form(self._strategy.all_reducer)
+        factor = linear.factor(weight) if linear is not None and weight > 0 else 0.0
+        fold.finish(1.0 if linear is None else factor)
+        invalid = not all(math.isfinite(step.loss) for step in self.report.steps)
+        if linear is None and not invalid:
+            # A robust reducer could hide it, but this worker's optimizer is spoiled for good.
+            invalid = not bool(torch.isfinite(self._values).all())
+        self._weight_since_sync += weight
+        pool = Pool()
+        if share_state:
+            self.replica.offer_state(pool, weight)
+        elif self._strategy.optimizer_state == "average":
+            pool = self.state_to_share()
+        if weight > 0:
+            self.replica.buffers.offer(pool, weight)
+        tally = [weight, factor, invalid, bool(pool.values), 0, *self._touched]
+        self._tally.copy_(torch.tensor(tally, dtype=self._tally.dtype))
+        values = self._values.bfloat16() if self._strategy.compression else self._values
+        if linear is None:
+            listed = {self._number: Update(values, weight)} if weight > 0 else {}
+            return Contribution(None, self._tally, listed, pool)
+        wire = None if self._strategy.compression else self._wire
+        return Contribution(values, self._tally, {}, pool, wire)
+
+    def _begin_step(self, order: RoundOrder, place: int, batch: Batch, waited: float) -> Step:
+        # A step ends when the next begins, because gradient updates finish after the exchange.
+        if self.last_step is not None:
+            self._hooks.call("on_iteration_done", self.last_step)
+        step = self.last_step = self.step_record(order, place)
+        step.batch, step.data_wait = batch, waited
+        self._hooks.call("on_iteration_start", step)
+        return step
+
+    def _show_gradients(self, step: Step) -> None:
+        step.gradients = {n: p.grad for n, p in self.replica.named.items() if p.grad is not None}
+        self._hooks.call("on_gradient_calculation", step)
+        # Later hooks still see them raw, though penalties and clipping work in place.
+        step.gradients = {name: gradient.clone() for name, gradient in step.gradients.items()}
+
+    def _parameters(self) -> dict[str, Tensor]:
+        wanted = "on_backward_pass" in self._hooks
+        return {n: p.detach().clone() for n, p in self.replica.named.items()} if wanted else {}
+
+    def _after_optimizer(self, step: Step, before: dict[str, Tensor]) -> None:
+        step.updates = {name: self.replica.named[name].detach() - old for name, old in before.items()}
+        self._hooks.call("on_backward_pass", step)
+
+    def _end_round(self, order: RoundOrder) -> None:
+        if self.last_step is not None:
+            self._hooks.call("on_iteration_done", self.last_step)
+        if self._hooks and order.ends_epoch:
+            last = self.last_step or self.step_record(order, len(order.steps) - 1)
+            self._hooks.call("on_epoch_end", last)

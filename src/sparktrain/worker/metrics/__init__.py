@@ -1,0 +1,1 @@
+"""Scores whose states merge across workers, in bounded memory."""

@@ -1,0 +1,175 @@
+"""Weighted running totals for the named metrics.
+
+torchmetrics takes no row weights, so these few are kept here. Each takes `[M, K]` outputs,
+labels and `[M]` weights, and merges with its twins in any grouping.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from sparktrain.errors import ConfigError
+
+_MAX_CONFUSION_CLASSES = 4096
+_RANKING_BINS = 2**16
+_FEWEST_BINS_A_CLASS = 2**11
+
+
+class Sums:
+    """Arrays that merge by addition."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Any] = {}
+
+    def add(self, **terms: Any) -> None:
+        for name, term in terms.items():
+            self.sums[name] = self.sums.get(name, 0.0) + term
+
+    def merge(self, other: Any) -> None:
+        self.add(**other.sums)
+
+
+class Counts(Sums):
+    """Accuracy, precision, recall and F1. Labels are `[M]` classes or `[M, K]` flags."""
+
+    def update(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        if labels.ndim == 1:
+            chosen, classes = logits.argmax(axis=1), logits.shape[1]
+            right = weights * (chosen == labels)
+            hits = np.bincount(labels, right, classes)
+            called, true = (np.bincount(each, weights, classes) for each in (chosen, labels))
+        else:
+            chosen = logits > 0
+            right = weights * (chosen == labels).mean(axis=1)
+            hits, called, true = weights @ (chosen & labels), weights @ chosen, weights @ labels
+        # A model that gives NaN must not look like one that always picks class 0.
+        spoiled = np.nan if np.isnan(logits).any() else 0.0
+        self.add(right=right.sum() + spoiled, all=weights.sum(), hits=hits + spoiled)
+        self.add(called=called, true=true, flags=labels.ndim > 1)
+
+    def compute(self, name: str) -> float:
+        if name == "accuracy":
+            return float(self.sums["right"] / self.sums["all"])
+        hits, called, true = (self.sums[key] for key in ("hits", "called", "true"))
+        base = {"precision": called, "recall": true, "f1": (called + true) / 2}[name]
+        scores = hits / np.where(base > 0, base, 1)
+        present = called + true > 0
+        if len(hits) == 2 and not self.sums["flags"]:
+            return float(scores[1])
+        return float(scores[present].mean()) if present.any() else 0.0
+
+
+class Confusion(Sums):
+    def update(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        classes = logits.shape[1]
+        if labels.ndim > 1 or classes > _MAX_CONFUSION_CLASSES:
+            raise ConfigError(
+                f"confusion_matrix needs one label a row and at most {_MAX_CONFUSION_CLASSES} "
+                "classes. Use 'precision', 'recall' or 'f1'."
+            )
+        matrix = self.sums.setdefault("matrix", np.zeros((classes, classes)))
+        np.add.at(matrix, (labels, logits.argmax(axis=1)), weights)
+
+    def compute(self, name: str) -> list[list[float]]:
+        return self.sums["matrix"].tolist()
+
+
+class Errors(Sums):
+    """MSE, RMSE, MAE and R2, as uniform averages over the outputs."""
+
+    def update(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        batch, errors, weight = Errors(), outputs - labels, weights.sum()
+        mean = weights @ labels / weight
+        batch.add(weight=weight, labels=mean * weight, spread=weights @ (labels - mean) ** 2)
+        batch.add(squared=weights @ errors**2, absolute=weights @ np.abs(errors))
+        self.merge(batch)
+
+    def merge(self, other: "Errors") -> None:
+        if self.sums and other.sums:
+            # Spreads are kept around each side's own mean: raw squares would cancel.
+            ours, theirs = self.sums["weight"], other.sums["weight"]
+            gap = self.sums["labels"] / ours - other.sums["labels"] / theirs
+            self.add(spread=gap**2 * ours * theirs / (ours + theirs))
+        super().merge(other)
+
+    def compute(self, name: str) -> float:
+        squared, spread, weight = (self.sums[key] for key in ("squared", "spread", "weight"))
+        if name == "r2":
+            unexplained = np.where(spread > 0, squared / np.where(spread > 0, spread, 1), squared != 0)
+            return float(1 - unexplained.mean())
+        mean = float(np.mean(self.sums["absolute"] if name == "mae" else squared) / weight)
+        return mean**0.5 if name == "rmse" else mean
+
+
+class Histogram:
+    """Positive and negative weight by score: exact up to `bins` distinct scores.
+
+    Past that it drops low bits of the scores until they fit, so bins follow the scores however
+    narrow their range, and the result does not depend on how rows were split.
+    """
+
+    def __init__(self, bins: int) -> None:
+        self._bins, self._dropped_bits, self._held = bins, 0, 0
+        self._pieces: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    def update(self, scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> None:
+        bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)
+        keys = np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # Ordered as the floats are.
+        self._pieces.append((keys, weights * positive, weights * ~positive))
+        self._held += len(keys)
+        if self._held > 2 * self._bins:
+            self.compacted()
+
+    def merge(self, other: "Histogram") -> None:
+        self._pieces += other._pieces
+        self._dropped_bits = max(self._dropped_bits, other._dropped_bits)
+        self.compacted()
+
+    def compacted(self) -> tuple[np.ndarray, np.ndarray]:
+        """Positive and negative weight in each bin, from the highest score down."""
+        keys, positives, negatives = map(np.concatenate, zip(*self._pieces, strict=True))
+        ordered = np.sort(keys)
+        while np.count_nonzero(np.diff(ordered >> self._dropped_bits)) >= self._bins:
+            self._dropped_bits += 1
+        keys, bins = np.unique(keys >> self._dropped_bits, return_inverse=True)
+        positives, negatives = np.bincount(bins, positives), np.bincount(bins, negatives)
+        self._pieces, self._held = [(keys << self._dropped_bits, positives, negatives)], len(keys)
+        return positives[::-1], negatives[::-1]
+
+
+class Ranking:
+    """AUC and average precision: binary, or the mean of each class against the rest."""
+
+    def __init__(self) -> None:
+        self._histograms: list[Histogram] = []
+        self._spoiled = False
+
+    def update(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        self._spoiled |= bool(np.isnan(logits).any())
+        if labels.ndim == 1 and logits.shape[1] == 2:
+            logits, labels = logits[:, 1:] - logits[:, :1], labels[:, None] == 1
+        elif labels.ndim == 1:
+            logits = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            labels = labels[:, None] == np.arange(logits.shape[1])
+        bins = max(_RANKING_BINS // logits.shape[1], _FEWEST_BINS_A_CLASS)
+        self._histograms = self._histograms or [Histogram(bins) for _ in logits.T]
+        for histogram, scores, positive in zip(self._histograms, logits.T, labels.T, strict=True):
+            histogram.update(scores, positive, weights)
+
+    def merge(self, other: "Ranking") -> None:
+        self._spoiled |= other._spoiled
+        for ours, theirs in zip(self._histograms, other._histograms, strict=False):
+            ours.merge(theirs)
+        self._histograms = self._histograms or other._histograms
+
+    def compute(self, name: str) -> float:
+        areas = []
+        for positives, negatives in (histogram.compacted() for histogram in self._histograms):
+            if not positives.any() or (name == "auc" and not negatives.any()):
+                continue
+            found = np.cumsum(positives)
+            if name == "auc":
+                areas.append(negatives @ (found - positives / 2) / negatives.sum() / found[-1])
+            else:
+                areas.append(positives @ (found / (found + np.cumsum(negatives))) / found[-1])
+        return float(np.mean(areas)) if areas and not self._spoiled else float("nan")

@@ -1,0 +1,130 @@
+"""The loss of a batch: its heads, masks and row weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparktrain.config import TrainingConfig
+from sparktrain.data.batch import Batch
+from sparktrain.data.plan import TablePlan
+from sparktrain.errors import ConfigError, DataError
+from sparktrain.worker.forward import Forward, describe, named_outputs
+from sparktrain.worker.head import Head, is_torch_loss
+
+
+def losses_by_head(config: TrainingConfig) -> dict[Any, Any]:
+    if isinstance(config.loss, Mapping):
+        # In the labels' order, which is how they meet a plain tuple of outputs.
+        order = config.labels if isinstance(config.labels, Mapping) else {}
+        return {name: config.loss[name] for name in (order if config.collate is None else config.loss)}
+    if isinstance(config.labels, Mapping) and config.collate is None and is_torch_loss(config.loss):
+        return dict.fromkeys(config.labels, config.loss)
+    return {None: config.loss}
+
+
+class Objective:
+    def __init__(
+        self, model: nn.Module, config: TrainingConfig, plan: TablePlan, device: torch.device
+    ) -> None:
+        self.model, self.device, self._config = model, device, config
+        self._forward = Forward(model, plan, device, config.precision)
+        self.heads = [
+            Head(name, place, loss.to(device) if isinstance(loss, nn.Module) else loss, plan)
+            for place, (name, loss) in enumerate(losses_by_head(config).items())
+        ]
+        self.factors = [(config.loss_weights or {}).get(head.name, 1.0) for head in self.heads]
+        self._arguments = inspect.signature(model.forward).parameters
+
+    def output(self, batch: Batch, call: Callable[..., Any] | None = None) -> Any:
+        extra: Mapping[str, Any] = {}
+        if self._config.loss is None and batch.labels is not None:
+            is_named = isinstance(batch.labels, Mapping)
+            extra = batch.labels if is_named else {self._label_argument(batch): batch.labels}
+        return self._forward(batch, extra, self.model if call is None else call)
+
+    def _label_argument(self, batch: Batch) -> str:
+        free = [
+            name
+            for name, argument in list(self._arguments.items())[len(batch.args) :]
+            if name not in batch.kwargs and argument.kind != argument.VAR_POSITIONAL
+        ]
+        if not free:
+            raise ConfigError(
+                "without loss= the model computes its own, but its forward has no argument left "
+                "for the labels. Give TrainingConfig(loss=...), or add a `labels` argument."
+            )
+        takes_any = self._arguments[free[0]].kind == inspect.Parameter.VAR_KEYWORD
+        return "labels" if "labels" in free or takes_any else free[0]
+
+    def loss(self, output: Any, batch: Batch) -> tuple[Tensor, float]:
+        """The loss, and the weight of the rows or elements behind it."""
+        parts = [self.mean(head, output, batch, thorough=False) for head in self.heads]
+        if len(parts) == 1 and self.factors[0] == 1:
+            return parts[0]
+        terms = [factor * mean for factor, (mean, _) in zip(self.factors, parts, strict=True)]
+        return torch.stack(terms).sum(), max(weight for _, weight in parts)
+
+    def mean(self, head: Head, output: Any, batch: Batch, thorough: bool) -> tuple[Tensor, float]:
+        weights = self._weights(head, batch)
+        losses = self._losses(head, output, batch, weights is not None, thorough)
+        if weights is None:
+            return losses.mean() if losses.ndim else losses, float(batch.rows)
+        total = float(weights.sum())
+        return _weighted(losses, weights / (total or 1.0), head).sum(), total
+
+    def per_row(self, output: Any, batch: Batch) -> Tensor:
+        """Each row's loss: the mean over its unmasked elements, without its row weight."""
+        rows = torch.zeros(batch.rows, dtype=torch.float64, device=self.device)
+        for head, factor in zip(self.heads, self.factors, strict=True):
+            losses, mask = self._losses(head, output, batch, True, True), head.weights(batch)
+            mask = torch.ones_like(rows) if mask is None else mask
+            sums = _weighted(losses, mask, head).reshape(batch.rows, -1).sum(dim=1)
+            rows += factor * sums / mask.reshape(batch.rows, -1).sum(dim=1).clamp(min=1)
+        return rows
+
+    def _weights(self, head: Head, batch: Batch) -> Tensor | None:
+        # A model with its own loss gets the padded labels, and ignores their padding itself.
+        if self._config.loss is None and self._config.label_masks is None:
+            return batch.weights
+        return head.weights(batch)
+
+    def _losses(self, head: Head, output: Any, batch: Batch, each: bool, thorough: bool) -> Tensor:
+        own = self._config.loss is None
+        losses = _own_loss(output) if own else head.loss(output, batch, each, thorough)
+        if not isinstance(losses, Tensor):
+            raise ConfigError(f"the loss is {describe(losses)}. Return a tensor.")
+        if each and losses.shape[:1] != (batch.rows,):
+            raise ConfigError(
+                f"the loss is {describe(losses)} for a batch of {batch.rows} rows, but masks, "
+                "padded labels, row weights and loss_col need one value a row or element. "
+                "Return it with reduction='none'."
+            )
+        return losses
+
+
+def _own_loss(output: Any) -> Any:
+    named = named_outputs(output)
+    loss = named.get("loss", named.get(0))
+    if not isinstance(loss, Tensor) or (isinstance(output, Tensor) and loss.ndim > 1):
+        raise ConfigError(
+            f"without loss= the model must return its own, but it returned {describe(output)}. "
+            "Give TrainingConfig(loss=...), or return the loss alone, first, or as 'loss'."
+        )
+    return loss
+
+
+def _weighted(losses: Tensor, weights: Tensor, head: Head) -> Tensor:
+    """The losses, averaged down to the shape of the weights, times the weights."""
+    while weights.ndim > losses.ndim and weights.shape[-1] == 1:
+        weights = weights.squeeze(-1)
+    if losses.shape[: weights.ndim] != weights.shape:
+        raise DataError(
+            f"the mask of {head.labels.title} has the shape {list(weights.shape)}, but the loss "
+            f"has {list(losses.shape)}. Give one mask value a row, or one for each loss value."
+        )
+    if losses.ndim > weights.ndim:
+        losses = losses.flatten(weights.ndim).mean(dim=-1)
+    return torch.where(weights > 0, losses, 0) * weights.to(losses.dtype)

@@ -1,0 +1,82 @@
+"""A model's outputs as Arrow arrays, one entry for each input row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from sparktrain.config import TrainingConfig
+from sparktrain.data.batch import Batch
+from sparktrain.data.plan import TablePlan, float_type
+from sparktrain.data.shard import Arrays, Decoder
+from sparktrain.errors import ConfigError
+from sparktrain.worker.forward import Forward, describe, select_output
+from sparktrain.worker.objective import Objective
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`outputs` maps each wanted output (None for the main one) to whether it has steps."""
+
+    model: nn.Module
+    plan: TablePlan
+    outputs: dict[Any, bool]
+    batch_size: int
+    precision: str | None
+    loss_config: TrainingConfig | None
+    device: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(float_type(self.model), torch.float32)
+
+
+class Predictor:
+    def __init__(self, job: Prediction, device: torch.device) -> None:
+        self._job, self._device, self._dtype = job, device, job.dtype
+        self._model = job.model.to(device).eval()
+        self._forward = Forward(self._model, job.plan, device, job.precision)
+        config = job.loss_config
+        self._objective = config and Objective(self._model, config, job.plan, device)
+
+    @torch.no_grad()
+    def predict(self, arrays: Arrays) -> list[pa.Array]:
+        """One array for each output, then the losses if they were asked for."""
+        shard = Decoder(self._job.plan).in_memory(arrays)
+        pieces = [list(self._one_batch(batch)) for batch in shard.in_order(self._job.batch_size)]
+        return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
+
+    def _one_batch(self, batch: Batch) -> Iterator[pa.Array]:
+        batch = batch.to(self._device)
+        batch.weights = None
+        objective = self._objective
+        whole = objective.output(batch) if objective else self._forward(batch, {}, self._model)
+        for place, (name, has_steps) in enumerate(self._job.outputs.items()):
+            output = select_output(whole, name, place)
+            if output.shape[:1] != (batch.rows,):
+                raise ConfigError(
+                    f"the model returned {describe(output)} for {batch.rows} rows. predict needs "
+                    "one output a row."
+                )
+            output = output.to("cpu", self._dtype)
+            yield _steps(output, batch) if has_steps else _lists(output.reshape(batch.rows, -1))
+        if objective:
+            yield pa.array(objective.per_row(whole, batch).cpu().numpy())
+
+
+def _lists(matrix: Tensor) -> pa.Array:
+    offsets = np.arange(len(matrix) + 1, dtype=np.int32) * matrix.shape[1]
+    return pa.ListArray.from_arrays(offsets, matrix.reshape(-1).numpy())
+
+
+def _steps(output: Tensor, batch: Batch) -> pa.Array:
+    """Without the padding, which depends on a row's neighbours in the batch."""
+    real = torch.ones(output.shape[:2], dtype=torch.bool)
+    if batch.padding is not None and batch.padding.shape == output.shape[:2]:
+        real = batch.padding.cpu()
+    offsets = np.concatenate([[0], real.sum(dim=1).cumsum(dim=0).numpy()]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, _lists(output.reshape(*real.shape, -1)[real]))

@@ -1,0 +1,58 @@
+"""What the driver and the workers say to each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from sparktrain.config import TrainingConfig
+from sparktrain.data.order import Batching
+from sparktrain.data.plan import TablePlan
+from sparktrain.records import StepStats
+from sparktrain.updates.replica import GroupSettings
+from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.hooks import TrainingListener
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that stays the same through a fit. Sent to the executors once."""
+
+    model: nn.Module
+    config: TrainingConfig
+    plan: TablePlan
+    metrics: Mapping[str, Any]
+    listeners: Sequence[TrainingListener] = ()
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the driver settles once it knows the rows."""
+
+    strategy: UpdatesStrategy
+    batching: Batching
+    workers: int
+
+
+@dataclass(frozen=True, slots=True)
+class RoundOrder:
+    epoch: int
+    round: int
+    steps: range  # Counted within the epoch. A worker with fewer rows takes fewer.
+    first_iteration: int
+    ends_epoch: bool
+    settings: Sequence[GroupSettings] | None
+
+
+@dataclass(slots=True)
+class WorkerReport:
+    """One worker's account of a round."""
+
+    worker: int
+    steps: list[StepStats] = field(default_factory=list)
+    records: list[Any] = field(default_factory=list)
+    valid: bool = True
+    exchange_seconds: float = 0.0
+    bytes_sent: int = 0
