@@ -1,0 +1,14 @@
+"""Benchmarks of sparktrain and its peers. Run each from the repository root, on Linux:
+
+python -m benchmarks.speed       training time against other trainers
+python -m benchmarks.plot        a picture of the last speed run
+python -m benchmarks.overhead    fixed cost of a fit and of a round
+python -m benchmarks.scale       time and memory as a table grows
+python -m benchmarks.slow_link   a large model over a rate-limited link (needs root)
+"""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+OUTPUT = ROOT / "build" / "bench"
+WORKERS = 2
