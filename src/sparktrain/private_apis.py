@@ -49,7 +49,9 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: f
     options._timeout = timedelta(seconds=timeout)
     options._threads = 1
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    device = gloo.create_device(interface=chosen) if chosen else gloo.create_device(hostname=address)
+    device = (
+        gloo.create_device(interface=chosen) if chosen else gloo.create_device(hostname=address)
+    )
     options._devices = [device]
     return gloo(store, rank, size, options)
 

@@ -122,9 +122,7 @@ class FieldDecoder:
     def _vector(self, name: str, array: pa.StructArray) -> Dense | Sparse:
         if array.null_count and self._field.source.fill is None:
             raise null_error(name)
-        kinds, sizes, indices, values = (
-            array.drop_null() if array.null_count else array
-        ).flatten()
+        kinds, sizes, indices, values = (array.drop_null() if array.null_count else array).flatten()
         is_dense = kinds.to_numpy() == _DENSE_VECTOR
         counts = pc.list_value_length(values).to_numpy().astype(np.int64)
         widths = np.where(is_dense, counts, pc.fill_null(sizes, 0).to_numpy())

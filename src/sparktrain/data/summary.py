@@ -63,6 +63,8 @@ def _mark(part: Column | pa.Array) -> float:
     if values.ndim == 2 and values.dtype == np.float32:
         # Each row in float32, which is fast and the same wherever the row lies.
         with np.errstate(over="ignore"):
-            return float(np.einsum("ij,ij->i", values, values).sum(dtype=np.float64).clip(max=1e300))
+            return float(
+                np.einsum("ij,ij->i", values, values).sum(dtype=np.float64).clip(max=1e300)
+            )
     flat = values.reshape(-1)
     return float(np.einsum("i,i->", flat, flat, dtype=np.float64).clip(max=1e300))

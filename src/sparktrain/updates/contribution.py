@@ -39,7 +39,9 @@ class Contribution:
     def detached(self) -> "Contribution":
         """A copy on the CPU that shares no memory with the worker."""
         values = None if self.values is None else self.values.to("cpu", copy=True)
-        listed = {w: Update(u.values.to("cpu", copy=True), u.weight) for w, u in self.listed.items()}
+        listed = {
+            w: Update(u.values.to("cpu", copy=True), u.weight) for w, u in self.listed.items()
+        }
         return Contribution(values, self.tally.to("cpu", copy=True), listed, self.pool)
 
 

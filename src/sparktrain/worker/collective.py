@@ -66,7 +66,9 @@ class Group:
     def pool(self, own: Pool) -> Pool:
         return own if self._size == 1 else self._sum_pools(own, self._agree_on_layout(own))
 
-    def _reduce_on_first(self, own: Contribution, strategy: UpdatesStrategy, like: Tensor) -> Merged:
+    def _reduce_on_first(
+        self, own: Contribution, strategy: UpdatesStrategy, like: Tensor
+    ) -> Merged:
         """On one worker only, so that even a random reducer leaves all replicas equal."""
         dtype = torch.bfloat16 if strategy.compression else like.dtype
         update = own.listed.get(self._rank) or Update(torch.zeros(len(like), dtype=dtype), 0.0)

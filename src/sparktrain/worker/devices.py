@@ -47,7 +47,12 @@ def seed_everything(seed: int, device: torch.device) -> None:
 @contextmanager
 def borrowed_process(threads: int, device: torch.device) -> Iterator[None]:
     """Spark reuses Python workers, so the next task gets its settings back."""
-    before = torch.get_num_threads(), torch.get_rng_state(), random.getstate(), np.random.get_state()
+    before = (
+        torch.get_num_threads(),
+        torch.get_rng_state(),
+        random.getstate(),
+        np.random.get_state(),
+    )
     flushed = float(torch.tensor(1e-39) * 1) == 0
     torch.set_num_threads(threads)
     # Adam's moments for unused inputs decay into denormals, which many CPUs handle slowly.

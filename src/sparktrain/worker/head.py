@@ -103,7 +103,9 @@ class Head:
             return output, labels
         if not known:
             return self._for_custom(output, labels, batch.mask_for(self.name), thorough)
-        if self._takes_values or (labels.shape == output.shape and output.shape[-1] > 1 < output.ndim):
+        if self._takes_values or (
+            labels.shape == output.shape and output.shape[-1] > 1 < output.ndim
+        ):
             return output, self.labels.like(output, labels, thorough)
         return self.labels.as_classes(output, labels, batch.mask_for(self.name), thorough)
 

@@ -39,6 +39,7 @@ class Learner:
         self._stepped = False
         self.report = WorkerReport(number)
         self.last_step: Step | None = None
+        self.updates: dict[str, Tensor] | None = None  # Of the step after a gradient exchange.
 
     def contribute(self, order: RoundOrder, feed: Feed, share_state: bool = False) -> Contribution:
         """Take the round's local steps. The result shares memory with this learner."""
@@ -49,7 +50,7 @@ class Learner:
         if not self.replica.model.training:
             self.replica.model.train()
         if self._hooks and order.steps.start == 0:
-            self._hooks.call("on_epoch_start", self.step_record(order, 0))
+            self._hooks.call("on_epoch_start", self._step_record(order, 0))
         fold = LocalFold(self._strategy.local_reducer, self._values)
         losses, stats, began = [], [], perf_counter()
         for place, batch in enumerate(feed.batches(order.epoch, order.steps)):
@@ -65,8 +66,8 @@ class Learner:
         self.report.steps = [StepStats(v, *rest) for v, rest in zip(values, stats, strict=True)]
         if self._one_delta:
             fold.add(self.replica.flat.write_delta, sum(s.weight for s in self.report.steps))
-        if not self._on_gradients:
-            self._end_round(order)
+        if self._hooks and not self._on_gradients:
+            self.end_round(self._hooks, order, self._number, self.last_step, self.report)
         return self._contribution(fold, share_state)
 
     def finish(self, order: RoundOrder, merged: Merged) -> WorkerReport:
@@ -82,10 +83,25 @@ class Learner:
         before = self._parameters() if self._on_gradients else {}
         self.report.valid = self.replica.apply(merged, settings, keep_own)
         if self._on_gradients and self._hooks:
-            if self.report.valid and merged.values is not None and self.last_step is not None:
-                self._after_optimizer(self.last_step, before)
-            self._end_round(order)
+            applied = self.report.valid and merged.values is not None
+            self.updates = self._changes(before) if applied else None
+            if self._stepped:
+                self.end_round(self._hooks, order, self._number, self.last_step, self.report)
         return self.report
+
+    def end_round(
+        self, hooks: Hooks, order: RoundOrder, worker: int, step: Step | None, report: WorkerReport
+    ) -> None:
+        """The hooks after a worker's last step. For gradients they wait for the exchange."""
+        if step is not None and self.updates is not None:
+            step.updates = self.updates
+            hooks.call("on_backward_pass", step)
+        if step is not None:
+            hooks.call("on_iteration_done", step)
+        if order.ends_epoch:
+            iteration, model = order.first_iteration + len(order.steps) - 1, self.replica.model
+            idle = Step(model, worker, order.epoch, iteration, _records=report.records)
+            hooks.call("on_epoch_end", step or idle)
 
     def state_to_share(self) -> Pool:
         """This worker's optimizer state, weighted by its rows since it was last shared."""
@@ -95,10 +111,9 @@ class Learner:
         self._weight_since_sync = 0.0
         return pool
 
-    def step_record(self, order: RoundOrder, place: int, worker: int | None = None) -> Step:
-        number = self._number if worker is None else worker
-        iteration = order.first_iteration + place
-        return Step(self.replica.model, number, order.epoch, iteration, _records=self.report.records)
+    def _step_record(self, order: RoundOrder, place: int) -> Step:
+        model, iteration = self.replica.model, order.first_iteration + place
+        return Step(model, self._number, order.epoch, iteration, _records=self.report.records)
 
     def _step(
         self, order: RoundOrder, place: int, batch: Batch, fold: LocalFold, waited: float
@@ -114,7 +129,9 @@ class Learner:
                 used = (p.grad is not None for p in self.replica.flat.parameters)
                 self._touched = [a or b for a, b in zip(self._touched, used, strict=True)]
             else:
-                self._optimize(order.settings[place] if order.settings else None, fold, weight, step)
+                self._optimize(
+                    order.settings[place] if order.settings else None, fold, weight, step
+                )
             self.replica.clear_gradients()
         return loss.detach(), weight
 
@@ -146,7 +163,8 @@ class Learner:
 
             fold.add(write_change, weight)
         if step is not None:
-            self._after_optimizer(step, before)
+            step.updates = self._changes(before)
+            self._hooks.call("on_backward_pass", step)
 
     def _contribution(self, fold: LocalFold, share_state: bool) -> Contribution:
         weight, linear = fold.weight, linear_form(self._strategy.all_reducer)
@@ -177,7 +195,7 @@ class Learner:
         # A step ends when the next begins, because gradient updates finish after the exchange.
         if self.last_step is not None:
             self._hooks.call("on_iteration_done", self.last_step)
-        step = self.last_step = self.step_record(order, place)
+        step = self.last_step = self._step_record(order, place)
         step.batch, step.data_wait = batch, waited
         self._hooks.call("on_iteration_start", step)
         return step
@@ -192,13 +210,5 @@ class Learner:
         wanted = "on_backward_pass" in self._hooks
         return {n: p.detach().clone() for n, p in self.replica.named.items()} if wanted else {}
 
-    def _after_optimizer(self, step: Step, before: dict[str, Tensor]) -> None:
-        step.updates = {name: self.replica.named[name].detach() - old for name, old in before.items()}
-        self._hooks.call("on_backward_pass", step)
-
-    def _end_round(self, order: RoundOrder) -> None:
-        if self.last_step is not None:
-            self._hooks.call("on_iteration_done", self.last_step)
-        if self._hooks and order.ends_epoch:
-            last = self.last_step or self.step_record(order, len(order.steps) - 1)
-            self._hooks.call("on_epoch_end", last)
+    def _changes(self, before: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.replica.named[name].detach() - old for name, old in before.items()}

@@ -33,7 +33,9 @@ def check_metrics(setting: str, metrics: Mapping[str, Any], config: TrainingConf
         if isinstance(metric, str):
             checks.one_of(setting, name, TALLIES)
         else:
-            checks.require(is_torchmetric(metric), setting, metric, "a name or a torchmetrics metric")
+            checks.require(
+                is_torchmetric(metric), setting, metric, "a name or a torchmetrics metric"
+            )
             if config.weight is not None:
                 raise ConfigError(
                     f"{setting}: torchmetrics cannot apply the row weights of weight="

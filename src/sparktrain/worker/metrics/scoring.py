@@ -56,7 +56,9 @@ class Scores:
 
     def compute(self) -> dict[str, Any]:
         """NaN for a metric all of whose rows were masked."""
-        return {key: self._value(key) if key in self._updated else math.nan for key in self._tallies}
+        return {
+            key: self._value(key) if key in self._updated else math.nan for key in self._tallies
+        }
 
     def _value(self, key: str) -> Any:
         head, name = names.split(self._names[key])

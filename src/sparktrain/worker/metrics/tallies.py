@@ -95,7 +95,9 @@ class Errors(Sums):
     def compute(self, name: str) -> float:
         squared, spread, weight = (self.sums[key] for key in ("squared", "spread", "weight"))
         if name == "r2":
-            unexplained = np.where(spread > 0, squared / np.where(spread > 0, spread, 1), squared != 0)
+            unexplained = np.where(
+                spread > 0, squared / np.where(spread > 0, spread, 1), squared != 0
+            )
             return float(1 - unexplained.mean())
         mean = float(np.mean(self.sums["absolute"] if name == "mae" else squared) / weight)
         return mean**0.5 if name == "rmse" else mean

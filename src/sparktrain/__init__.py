@@ -1,0 +1,21 @@
+"""Train PyTorch models data-parallel on Apache Spark, with early stopping."""
+
+from sparktrain.cluster import Cluster
+from sparktrain.config import Input, TrainingConfig
+from sparktrain.errors import ConfigError, DataError, SparkTrainError, TrainingError
+from sparktrain.records import STOP, Progress, Reason, Run, Score, Update
+from sparktrain.stopping.conditions import (
+    InvalidLoss,
+    MaxEpochs,
+    MaxLoss,
+    MaxRounds,
+    MaxTime,
+    Patience,
+    TargetScore,
+)
+from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.stopping.listener import EarlyStoppingListener
+from sparktrain.stopping.result import EarlyStoppingResult
+from sparktrain.updates import reducers
+from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.hooks import Step, TrainingListener

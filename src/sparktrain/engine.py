@@ -1,0 +1,43 @@
+"""What the driver's loop needs from whatever runs the workers."""
+
+from typing import Protocol
+
+from sparktrain.data.order import Batching
+from sparktrain.data.summary import ShardSummary
+from sparktrain.updates.replica import Snapshot, Tensors
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import RoundOrder, Setup, WorkerReport
+
+
+class Regrouped(Exception):
+    """The rows are now split another way. The driver must start the epoch again."""
+
+    def __init__(self, shards: list[ShardSummary]) -> None:
+        self.shards = shards
+
+
+class Engine(Protocol):
+    """An engine hides the failures that it can replay. After others it raises `Regrouped`."""
+
+    name: str
+
+    def load(self, batching: Batching) -> list[ShardSummary]:
+        """Give each worker its rows."""
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        """Put every worker into this state."""
+
+    def round(self, order: RoundOrder) -> list[WorkerReport]:
+        """Take local steps, exchange, and apply the result."""
+
+    def score(self) -> tuple[Scores, list[float]]:
+        """The validation rows' merged metrics, and each worker's seconds."""
+
+    def weights(self) -> Tensors:
+        """The present weights. Changes nothing."""
+
+    def snapshot(self) -> Snapshot:
+        """Let all workers adopt their mean optimizer state, and return the common state."""
+
+    def close(self) -> None:
+        """Free everything. Safe to call at any point, and twice."""

@@ -1,0 +1,42 @@
+"""Adding up the workers' reports of a round."""
+
+import math
+from collections.abc import Sequence
+
+from sparktrain.records import PHASES
+from sparktrain.worker.task import WorkerReport
+
+Timings = dict[str, float]
+
+
+def loss_and_weight(reports: Sequence[WorkerReport]) -> tuple[float, float]:
+    """The weighted mean of the steps' losses; never finite for a round that was discarded."""
+    steps = [step for report in reports for step in report.steps]
+    weight = sum(step.weight for step in steps)
+    loss = sum(step.loss * step.weight for step in steps) / weight if weight else 0.0
+    discarded = not all(report.valid for report in reports)
+    return math.nan if discarded and math.isfinite(loss) else loss, weight
+
+
+def timings_by_worker(reports: Sequence[WorkerReport], seconds: float) -> list[Timings]:
+    """`seconds` is the round's length on the driver's clock."""
+    # The last worker to arrive waits for nobody, so its time is that of the exchange itself.
+    exchange = min(report.exchange_seconds for report in reports)
+    timings = []
+    for report in reports:
+        data = sum(step.data_seconds for step in report.steps)
+        compute = sum(step.compute_seconds for step in report.steps)
+        waiting = max(0.0, seconds - data - compute - exchange)
+        timings.append(dict(zip(PHASES, (data, compute, exchange, waiting, 0.0), strict=True)))
+    return timings
+
+
+def add_timings(totals: list[Timings], timings: Sequence[Timings]) -> None:
+    totals += [dict.fromkeys(PHASES, 0.0) for _ in range(len(timings) - len(totals))]
+    for total, own in zip(totals, timings, strict=False):
+        for phase, seconds in own.items():
+            total[phase] += seconds
+
+
+def mean_timings(timings: Sequence[Timings]) -> Timings:
+    return {phase: sum(own[phase] for own in timings) / len(timings) for phase in PHASES}

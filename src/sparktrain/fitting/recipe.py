@@ -1,0 +1,94 @@
+"""A trainer's arguments, checked against each other before any work starts."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import pyarrow as pa
+from torch import nn
+from torch.optim import Optimizer
+
+from sparktrain import checks
+from sparktrain.config import TrainingConfig
+from sparktrain.data.order import Batching
+from sparktrain.data.plan import float_type, plan_table, sources_of
+from sparktrain.errors import ConfigError
+from sparktrain.stopping.config import EarlyStoppingConfig, score_name, worker_metrics
+from sparktrain.stopping.listener import EarlyStoppingListener
+from sparktrain.updates import defaults
+from sparktrain.updates.flat import mark_trainable
+from sparktrain.updates.optimizers import local_optimizer
+from sparktrain.updates.replica import Tensors, load_weights
+from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.forward import check_arguments
+from sparktrain.worker.hooks import TrainingListener
+from sparktrain.worker.metrics.names import check_metrics, split
+from sparktrain.worker.models import private_copy
+from sparktrain.worker.task import Task
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`model` is our own copy, which keeps the caller's weights and `requires_grad` flags."""
+
+    model: nn.Module
+    config: TrainingConfig
+    stopping: EarlyStoppingConfig
+    strategy: UpdatesStrategy | None = None
+    listeners: Sequence[Any] = ()
+    checkpoint_dir: str | PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", private_copy(self.model))
+        for name, kind, wanted in (
+            ("config", TrainingConfig, "an st.TrainingConfig"),
+            ("stopping", EarlyStoppingConfig, "an st.EarlyStoppingConfig"),
+            ("strategy", UpdatesStrategy | None, "an st.UpdatesStrategy, or None"),
+            ("listeners", list | tuple, "a list of listeners"),
+            ("checkpoint_dir", str | PathLike | None, "a path or a URI"),
+        ):
+            checks.require(isinstance(getattr(self, name), kind), name, getattr(self, name), wanted)
+        for listener in self.listeners:
+            usable = isinstance(listener, EarlyStoppingListener | TrainingListener)
+            wanted = "instances of st.EarlyStoppingListener or st.TrainingListener"
+            checks.require(usable, "listeners", listener, wanted)
+        check_metrics("score", worker_metrics(self.stopping), self.config)
+        self.optimizer()
+
+    def task(self, type_of: Callable[[str], pa.DataType], device: str, validates: bool) -> Task:
+        metrics = worker_metrics(self.stopping)
+        if not validates and metrics and self.stopping.score != "loss":
+            name = score_name(self.stopping)
+            remedy = "'loss'" if split(name)[1] == "loss" else "'loss' or a function"
+            raise ConfigError(
+                f"score={name!r} needs validation data. Pass fit(..., validation=0.1), or score by "
+                f"{remedy}."
+            )
+        config = self.config
+        plan = plan_table(sources_of(config), config.collate, type_of, float_type(self.model))
+        check_arguments(self.model, plan)
+        on_workers = [each for each in self.listeners if isinstance(each, TrainingListener)]
+        return Task(self.model, config, plan, metrics, on_workers, device)
+
+    def optimizer(self) -> Optimizer:
+        """One like the workers', over stand-ins that share the model's memory."""
+        stand_ins = {
+            id(p): nn.Parameter(p.data, p.requires_grad) for p in self.model.parameters()
+        } | {id(buffer): buffer for buffer in self.model.buffers()}
+        model = copy.deepcopy(self.model, stand_ins)
+        trainable = mark_trainable(model, self.config.trainable)
+        return local_optimizer(model, list(trainable.values()), self.config)
+
+    def batching(self, engine: str) -> Batching:
+        config = self.config
+        steps = self.strategy.local_steps if self.strategy else defaults.longest_round(engine)
+        normalises = any(
+            "BatchNorm" in c.__name__ for m in self.model.modules() for c in type(m).mro()
+        )
+        window = Batching.window_for(steps * config.batch_size)
+        return Batching(config.batch_size, window, config.shuffle, config.seed, normalises)
+
+    def model_with(self, weights: Tensors) -> nn.Module:
+        return load_weights(copy.deepcopy(self.model), weights).eval()

@@ -1,0 +1,140 @@
+"""The whole algorithm in one process, on Arrow tables: for tests and for strategy sweeps."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from sparktrain import checks
+from sparktrain.config import TrainingConfig
+from sparktrain.data.order import Batching, generator
+from sparktrain.data.shard import Arrays
+from sparktrain.data.summary import ShardSummary
+from sparktrain.engine import Engine
+from sparktrain.errors import DataError
+from sparktrain.fitting.fit import Fit
+from sparktrain.fitting.recipe import Recipe
+from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.stopping.result import EarlyStoppingResult
+from sparktrain.updates.contribution import merge, summed
+from sparktrain.updates.pool import Pool
+from sparktrain.updates.replica import Snapshot, Tensors
+from sparktrain.worker import failure
+from sparktrain.worker.devices import borrowed_process
+from sparktrain.worker.holder import Holder
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import RoundOrder, Setup, Task, WorkerReport
+
+_CPU = torch.device("cpu")
+
+
+class InProcessEngine:
+    """Runs the workers in turn. Unshuffled, row i goes to worker i mod n, as on Spark."""
+
+    name = "in-process"
+
+    def __init__(self, task: Task, tables: Sequence[pa.Table], workers: int) -> None:
+        self._task, self._tables, self._workers = task, tables, workers
+        self._holders: list[Holder] = []
+
+    def load(self, batching: Batching) -> list[ShardSummary]:
+        for number in range(self._workers):
+            task = self._task
+            model, listeners = copy.deepcopy((task.model, task.listeners))
+            with _as_worker(number, failure.BEFORE_TRAINING):
+                own = replace(task, model=model, listeners=listeners)
+                self._holders.append(Holder(own, number, _CPU, self._pieces(number, batching)))
+        return [holder.summary for holder in self._holders]
+
+    def _pieces(self, number: int, batching: Batching) -> Iterator[tuple[bool, Arrays]]:
+        for is_validation, table in enumerate(self._tables):
+            rows = np.arange(len(table))
+            if batching.shuffle:
+                generator(batching.seed).shuffle(rows)
+            own = table.select(self._task.plan.columns).take(rows[number :: self._workers])
+            for batch in own.to_batches(10_000) if len(own) else ():
+                yield bool(is_validation), dict(zip(own.column_names, batch.columns, strict=True))
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        self._strategy = setup.strategy
+        for holder in self._holders:
+            holder.start(setup, snapshot)
+
+    def round(self, order: RoundOrder) -> list[WorkerReport]:
+        contributions, reports = [], []
+        for number, holder in enumerate(self._holders):
+            with _as_worker(number, failure.in_round(order.round)):
+                contributions.append(holder.learner.contribute(order, holder.feed))
+        merged = merge(summed(contributions), self._strategy)
+        for number, holder in enumerate(self._holders):
+            # Applying uses the merged tensor as scratch space.
+            own = replace(merged, values=None if merged.values is None else merged.values.clone())
+            with _as_worker(number, failure.in_round(order.round)):
+                reports.append(holder.learner.finish(order, own))
+        return reports
+
+    def score(self) -> tuple[Scores, list[float]]:
+        scored = []
+        for number, holder in enumerate(self._holders):
+            with _as_worker(number, failure.WHILE_SCORING):
+                scored.append(holder.score())
+        return reduce(Scores.merge, (scores for scores, _ in scored)), [s for _, s in scored]
+
+    def weights(self) -> Tensors:
+        return self._holders[0].learner.replica.weights()
+
+    def snapshot(self) -> Snapshot:
+        pool = Pool()
+        for holder in self._holders:
+            pool.add(holder.learner.state_to_share())
+        for holder in self._holders:
+            holder.learner.replica.adopt_state(pool)
+        return self._holders[0].learner.replica.snapshot()
+
+    def close(self) -> None:
+        self._holders = []
+
+
+@contextmanager
+def _as_worker(number: int, when: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failure.Failure.of(error, number).throw(when)
+
+
+def simulate(
+    model: nn.Module,
+    config: TrainingConfig,
+    stopping: EarlyStoppingConfig,
+    training: pa.Table,
+    validation: pa.Table | None = None,
+    *,
+    workers: int = 1,
+    continue_from: EarlyStoppingResult | None = None,
+    **options: Any,
+) -> EarlyStoppingResult:
+    """Fit as `EarlyStoppingTrainer` does. `options` are strategy, listeners and checkpoint_dir."""
+
+    def type_of(name: str) -> pa.DataType:
+        if name not in training.column_names:
+            hint = checks.near_misses(name, training.column_names)
+            raise DataError(f"the table has no column {name!r}.{hint}")
+        return training.schema.field(name).type
+
+    def launch(batching: Callable[[str], Batching]) -> tuple[Engine, list[ShardSummary]]:
+        tables = [training] if validation is None else [training, validation]
+        engine = InProcessEngine(task, tables, workers)
+        return engine, engine.load(batching(engine.name))
+
+    recipe = Recipe(model, config, stopping, **options)
+    task = recipe.task(type_of, "cpu", validation is not None)
+    with borrowed_process(torch.get_num_threads(), _CPU):
+        return Fit(recipe, task, validation is not None, continue_from).run(launch)

@@ -1,0 +1,36 @@
+"""A worker that holds its rows and its replica for a whole fit."""
+
+from collections.abc import Iterable
+from time import perf_counter
+
+import torch
+
+from sparktrain.data.feed import Feed
+from sparktrain.data.shard import Arrays
+from sparktrain.updates.replica import Snapshot
+from sparktrain.worker.learner import Learner
+from sparktrain.worker.loading import load_shards, objective_for
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import Setup, Task
+
+
+class Holder:
+    learner: Learner
+    feed: Feed
+
+    def __init__(
+        self, task: Task, number: int, device: torch.device, pieces: Iterable[tuple[bool, Arrays]]
+    ) -> None:
+        self._task, self._number = task, number
+        self._objective = objective_for(task, device)
+        self._training, self._validation, self.summary = load_shards(task, self._objective, pieces)
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        self.learner = Learner(self._task, setup, self._objective, self._number)
+        self.learner.replica.restore(snapshot)
+        self.feed = Feed(self._training, setup.batching, self._number, self._training.rows)
+
+    def score(self) -> tuple[Scores, float]:
+        began = perf_counter()
+        batches = self._validation.in_order(self._task.config.batch_size)
+        return Scores(self._task.metrics).observe(self._objective, batches), perf_counter() - began
