@@ -58,6 +58,7 @@ class Run:
 
     `steps_per_epoch` and `total_steps` count calls of the optimizer, which is what a schedule
     sees. `total_steps` is None without `MaxEpochs` or `MaxRounds`. `rows` are the training rows.
+    `first_round` is above 0 when a fit resumes or continues.
     """
 
     workers: int
@@ -70,6 +71,7 @@ class Run:
     total_rounds: int | None = None
     validation_rows: int = 0
     score_name: str = "loss"
+    first_round: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,6 +66,7 @@ class Loop:
             total_rounds=total_rounds,
             validation_rows=state.validation.rows,
             score_name=state.score_name,
+            first_round=at.round,
         )
         self._schedule = Schedule(recipe.config, recipe.optimizer(), self.run)
         self._schedule.catch_up(at.optimizer_steps, at.epoch, [s.value for s in state.scores])

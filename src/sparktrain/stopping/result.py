@@ -41,3 +41,7 @@ class EarlyStoppingResult:
     worker_timings: list[dict[str, float]]
     bytes_exchanged: int
     _state: FitState = field(repr=False)  # At the last snapshot, for `continue_from`.
+
+    def summary(self) -> str:
+        """One sentence: why the fit ended, and its best score."""
+        return f"stopped after {self.total_epochs} epochs: {self.condition or self.reason}"
