@@ -50,12 +50,14 @@ class Input:
             sizes = isinstance(shape, Sequence) and all(
                 isinstance(size, int) and (size > 0 or size == -1) for size in shape
             )
-            checks.require(sizes, "shape", shape, "one row's sizes, such as (1, 28, 28)")
+            wanted = "one row's sizes, such as (1, 28, 28), with at most one -1"
+            checks.require(sizes and shape.count(-1) <= 1, "shape", shape, wanted)
             shape = tuple(shape)
         checks.require(isinstance(fill, Real | str | bytes | None), "fill", fill, "a plain value")
         checks.require(isinstance(pad, Real | None), "pad", pad, "a number")
         checks.whole("max_length", max_length, optional=True)
-        checks.require(isinstance(mask, str | None), "mask", mask, "a forward argument's name")
+        is_name = isinstance(mask, str | None) and mask != ""
+        checks.require(is_name, "mask", mask, "a forward argument's name")
         if pad is None and (mask is not None or max_length is not None):
             raise ConfigError(f"Input{columns}: mask= and max_length= need padding. Add pad=0.")
         if pad is not None and (len(columns) > 1 or shape is not None):
@@ -150,8 +152,9 @@ class TrainingConfig:
                 check_sources(name, getattr(self, name))
         by_argument = isinstance(self.feature_masks, Mapping | None)
         checks.require(by_argument, "feature_masks", self.feature_masks, "{argument: column}")
-        is_column = isinstance(self.weight, str | Input | None) and self.weight != ""
-        checks.require(is_column, "weight", self.weight, "a column's name")
+        columns = self.weight.columns if isinstance(self.weight, Input) else (self.weight,)
+        is_column = self.weight is None or (len(columns) == 1 and _is_names(columns))
+        checks.require(is_column, "weight", self.weight, "one column's name")
         is_function = self.collate is None or callable(self.collate)
         checks.require(is_function, "collate", self.collate, "a function of a dict of columns")
 
@@ -194,7 +197,8 @@ class TrainingConfig:
             checks.require(_is_names(self.trainable), "trainable", self.trainable, wanted)
         groups = self.parameter_groups
         by_pattern = groups is None or (
-            isinstance(groups, Mapping) and all(isinstance(g, Mapping) for g in groups.values())
+            isinstance(groups, Mapping)
+            and all(isinstance(k, str) and isinstance(g, Mapping) for k, g in groups.items())
         )
         checks.require(by_pattern, "parameter_groups", groups, "{pattern: {setting: value}}")
         is_function = self.schedule is None or callable(self.schedule)

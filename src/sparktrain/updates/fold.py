@@ -37,7 +37,8 @@ def reduce_list(reducer: Reducer, updates: Sequence[Update]) -> Tensor:
             f"the reducer {name_of(reducer)} returned {found}. Return one tensor of the "
             f"updates' shape, {list(like.shape)}."
         )
-    return reduced.detach().to(like)
+    # A copy, because the result is used as scratch space and the reducer may keep its own.
+    return reduced.detach().to(like, copy=True)
 
 
 def name_of(function: object) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from sparktrain import checks
 from sparktrain.config import TrainingConfig
 from sparktrain.errors import ConfigError
 from sparktrain.updates.flat import matching
@@ -45,6 +46,7 @@ def build_optimizer(
 def local_optimizer(model: nn.Module, trainable: list[Tensor], config: TrainingConfig) -> Optimizer:
     argument = _grouped(model, trainable, config.parameter_groups)
     optimizer = build_optimizer("optimizer", config.optimizer, argument, trainable)
+    _check_group_settings(optimizer, config.parameter_groups or {})
     sparse = sparse_parameters(model)
     for group in optimizer.param_groups:
         if sparse.isdisjoint(group["params"]):
@@ -67,9 +69,21 @@ def _grouped(
     rest, built = list(trainable), []
     for pattern, settings in groups.items():
         matched = set(matching(model, "parameter_groups", pattern))
+        if matched.isdisjoint(rest) and not matched.isdisjoint(trainable):
+            raise ConfigError(
+                f"parameter_groups: every parameter of {pattern!r} is taken by an earlier pattern. "
+                "The first match wins, so list the narrower pattern first."
+            )
         built.append({**settings, "params": [p for p in rest if p in matched]})
         rest = [p for p in rest if p not in matched]
     return [group for group in (*built, {"params": rest}) if group["params"]]
+
+
+def _check_group_settings(optimizer: Optimizer, groups: Mapping[str, Mapping[str, Any]]) -> None:
+    """torch ignores a setting that it does not know. "name" is a common label for a group."""
+    for pattern, settings in groups.items():
+        for setting in settings:
+            checks.one_of(f"parameter_groups[{pattern!r}]", setting, [*optimizer.defaults, "name"])
 
 
 def _fuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
@@ -89,17 +103,18 @@ def _fuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
 
 
 def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Keys are "parameter|entry|kind". Step counts become integers, so that they merge by max."""
+    """Keys are "parameter|class|entry|kind". Step counts become integers, to merge by maximum."""
     exported = {}
     for name, parameter in named.items():
         for entry, value in optimizer.state.get(parameter, {}).items():
+            key = f"{name}|{type(optimizer).__name__}|{entry}"
             if isinstance(value, Tensor) and entry == "step":
-                exported[f"{name}|{entry}|count"] = value.long()
+                exported[f"{key}|count"] = value.long()
             elif isinstance(value, Tensor):
-                exported[f"{name}|{entry}|tensor"] = value.to_dense()
+                exported[f"{key}|tensor"] = value.to_dense()
             elif isinstance(value, int | float):
                 dtype = torch.int64 if isinstance(value, int) else torch.float64
-                exported[f"{name}|{entry}|number"] = torch.tensor(value, dtype=dtype)
+                exported[f"{key}|number"] = torch.tensor(value, dtype=dtype)
             elif value is not None:
                 raise ConfigError(
                     f"optimizer: {type(optimizer).__name__} keeps a {type(value).__name__} in its "
@@ -112,11 +127,14 @@ def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str,
 def import_state(
     optimizer: Optimizer, named: Mapping[str, Tensor], exported: Mapping[str, Tensor]
 ) -> None:
+    """State that an earlier fit kept for other parameters or another optimizer is left out."""
     held = (p for group in optimizer.param_groups for p in group["params"])
-    numbers = {parameter: number for number, parameter in enumerate(held)}
+    numbers: dict[Tensor | None, int] = {parameter: number for number, parameter in enumerate(held)}
     state: dict[int, dict[str, Any]] = {}
     for key, tensor in exported.items():
-        name, entry, kind = key.rsplit("|", 2)
+        name, owner, entry, kind = key.rsplit("|", 3)
+        if owner != type(optimizer).__name__ or named.get(name) not in numbers:
+            continue
         value = tensor.item() if kind == "number" else tensor.clone()
         state.setdefault(numbers[named[name]], {})[entry] = (
             tensor.float() if kind == "count" else value

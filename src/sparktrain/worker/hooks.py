@@ -106,6 +106,12 @@ def _detached(value: Any) -> Any:
         return value.detach().to("cpu", copy=True)
     if type(value) in (list, tuple):
         return type(value)(map(_detached, value))
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_detached, value))
+    if isinstance(value, dict):
+        # A shallow copy keeps the class, such as a model's own type of output.
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _detached(item)
+        return copied
     return value
