@@ -1,8 +1,10 @@
 """Train PyTorch models data-parallel on Apache Spark, with early stopping."""
 
+from sparktrain.checkpoint.best import load_best
 from sparktrain.cluster import Cluster
 from sparktrain.config import Input, TrainingConfig
 from sparktrain.errors import ConfigError, DataError, SparkTrainError, TrainingError
+from sparktrain.inference import evaluate, predict
 from sparktrain.records import STOP, Progress, Reason, Run, Score, Update
 from sparktrain.stopping.conditions import (
     InvalidLoss,
@@ -16,6 +18,7 @@ from sparktrain.stopping.conditions import (
 from sparktrain.stopping.config import EarlyStoppingConfig
 from sparktrain.stopping.listener import EarlyStoppingListener
 from sparktrain.stopping.result import EarlyStoppingResult
+from sparktrain.trainer import EarlyStoppingTrainer
 from sparktrain.updates import reducers
 from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.worker.hooks import Step, TrainingListener

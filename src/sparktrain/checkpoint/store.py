@@ -1,34 +1,177 @@
-"""A run's directory of checkpoints."""
+"""A run's directory of checkpoints.
 
-from os import PathLike
+A fit and each fit that continues from it are separate stages, with checkpoints of their own.
+So a program with several fits, run again, finds each of them as it left it.
+"""
 
-from torch.optim import Optimizer
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from torch import nn
+
+from sparktrain.checkpoint import encoding, fingerprint, manifest
+from sparktrain.checkpoint.directory import Directory, Location
+from sparktrain.checkpoint.manifest import Damaged, Manifest, Name
 from sparktrain.data.summary import ShardSummary
-from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.errors import ConfigError, TrainingError
 from sparktrain.stopping.state import FitState
-from sparktrain.updates.strategy import UpdatesStrategy
-from sparktrain.worker.task import Task
+from sparktrain.updates.replica import Snapshot
+
+# The history is stored in pieces, so that a save writes only the last of them.
+_ROUNDS_PER_FILE = 1000
+_DIFFERENCES_SHOWN = 5
 
 
 class Checkpoints:
+    """`origin` is the state that a continued fit begins from, and None for a first fit."""
+
     def __init__(
         self,
-        directory: str | PathLike[str],
-        task: Task,
-        optimizer: Optimizer,
-        stopping: EarlyStoppingConfig,
-        strategy: UpdatesStrategy | None,
+        location: Location,
+        model: nn.Module,
+        marks: fingerprint.Fingerprint,
+        origin: FitState | None,
     ) -> None:
-        raise NotImplementedError
+        self._directory, self._model, self._fingerprint = Directory(location), model, marks
+        self._stage, self._origin = "", None
+        if origin is not None:
+            self._stage = f"-from-{origin.counters.round}"
+            self._origin = manifest.checksum(self._last_weights(origin))
+            self._fingerprint = marks | {"continue_from": {"checksum": self._origin}}
+        self._number = 0
+        self._previous: set[str] = set()
+        # By role, what a file was made from and its entry, so that it is not written again.
+        self._written: dict[str, tuple[object, dict[str, str]]] = {}
 
-    def resume(self, beginning: FitState) -> FitState | None:
-        """The newest whole state, if it is not older than `beginning`. Refuses another run's."""
-        raise NotImplementedError
+    def resume(self) -> FitState | None:
+        """This stage's newest whole state. Refuses another run's, or an unwritable directory."""
+        names = manifest.our_files(self._directory)
+        manifests = [name for name in names if name.is_manifest]
+        self._number = _newest_number(names)
+        own = [name for name in manifests if name.stage == self._stage]
+        state = manifest.newest_whole(self._directory, own, self._load) if own else None
+        if state is None:
+            self._check_new_stage(names, manifests)
+        probe = f"{manifest.stem(0, self._stage)}.json.part"
+        self._directory.create()
+        self._directory.write(probe, b"")
+        self._directory.delete(probe)
+        return state
 
     def check_table(self, stored: FitState, loaded: ShardSummary) -> None:
         """Refuse rows that are not the stored run's."""
-        raise NotImplementedError
+        self._refuse(fingerprint.table_differences(stored, loaded))
 
     def save(self, state: FitState) -> None:
-        raise NotImplementedError
+        try:
+            self._save(state)
+        except ConfigError as error:
+            raise TrainingError(f"a checkpoint could not be saved: {error}") from error
+
+    def _save(self, state: FitState) -> None:
+        before = manifest.our_files(self._directory)
+        if _newest_number(before) != self._number:
+            raise ConfigError(
+                f"another process has changed checkpoint_dir={self._directory}. Give each fit "
+                "that runs at the same time a directory of its own."
+            )
+        stem, written = manifest.stem(self._number + 1, self._stage), {}
+        for role, source, encode in self._contents(state):
+            known, entry = self._written.get(role, (None, {}))
+            if source is None or source is not known:
+                content, name = encode(), f"{stem}-{role}.safetensors"
+                self._directory.write(name, content)
+                entry = {"name": name, "sha256": manifest.checksum(content)}
+            written[role] = (source, entry)
+        files = {role: entry for role, (_, entry) in written.items()}
+        saved = Manifest(self._fingerprint, files, encoding.encode_plain(state))
+        manifest.write(self._directory, f"{stem}.json", saved)
+        current = _names_in(f"{stem}.json", saved)
+        kept = current | self._previous
+        self._number, self._previous, self._written = self._number + 1, current, written
+        # Manifests go first, so that none ever lists a deleted file.
+        for old in sorted(before, key=lambda name: not name.is_manifest):
+            if old.stage == self._stage and old.text not in kept and not _is_part_of(old, stem):
+                self._directory.delete(old.text)
+
+    def _contents(self, state: FitState) -> Iterable[tuple[str, object, Callable[[], bytes]]]:
+        """Each file's role, the object whose identity says that it is unchanged, and its bytes."""
+        yield "last", None, partial(self._last_weights, state)
+        for role in ("optimizer", "outer"):
+            if tensors := getattr(state.snapshot, role):
+                yield role, None, partial(encoding.encode_tensors, tensors)
+        if state.best is not None:
+            best = state.best_weights
+            yield "best", best, partial(encoding.encode_weights, self._model, best)
+        for start in range(0, len(state.history), _ROUNDS_PER_FILE):
+            stop = min(start + _ROUNDS_PER_FILE, len(state.history))
+            encode = partial(_encode_rounds, state, start, stop)
+            yield f"history-{start // _ROUNDS_PER_FILE}", state.history[stop - 1], encode
+
+    def _last_weights(self, state: FitState) -> bytes:
+        return encoding.encode_weights(self._model, state.frozen | state.snapshot.weights)
+
+    def _load(self, name: str, found: Manifest) -> FitState:
+        self._refuse(fingerprint.differences(found.fingerprint, self._fingerprint))
+        state, tensors = encoding.decode_plain(found.state), {}
+        for role in found.files:
+            if not role.startswith("history-"):
+                tensors[role] = encoding.decode_tensors(found.read_file(self._directory, role))
+        for piece in range(len(found.files) - len(tensors)):
+            content = found.read_file(self._directory, f"history-{piece}")
+            state.history += encoding.decode_history(content)
+        last = encoding.decode_weights(self._model, tensors["last"])
+        state.snapshot = Snapshot(last, tensors.get("optimizer", {}), tensors.get("outer", {}))
+        if state.best is not None:
+            state.best_weights = encoding.decode_weights(self._model, tensors["best"])
+        self._previous = _names_in(name, found)
+        self._written = {role: (kept, found.files[role]) for role, kept, _ in self._contents(state)}
+        return state
+
+    def _check_new_stage(self, names: Sequence[Name], manifests: Sequence[Name]) -> None:
+        """A stage may begin in an empty directory, or in the one that holds its origin."""
+        if names and names[0].number > self._number + 1:
+            raise ConfigError(
+                f"checkpoint_dir={self._directory} holds {names[0].text} without its manifest. "
+                "Restore the .json files, or start afresh in another directory."
+            )
+        if manifests and not any(map(self._holds_origin, manifests)):
+            self._refuse(
+                ["continue_from is not a result that was stored there"]
+                if self._origin
+                else ["it was begun with continue_from"]
+            )
+
+    def _holds_origin(self, name: Name) -> bool:
+        try:
+            return manifest.read(self._directory, name.text).files["last"]["sha256"] == self._origin
+        except Damaged:
+            return False
+
+    def _refuse(self, differences: Sequence[str]) -> None:
+        if differences:
+            more = len(differences) - _DIFFERENCES_SHOWN
+            raise ConfigError(
+                f"checkpoint_dir={self._directory} holds another run: "
+                + "; ".join(differences[:_DIFFERENCES_SHOWN])
+                + (f"; and {more} more" if more > 0 else "")
+                + ". Use a new directory, or change these back to resume. To build on its weights, "
+                "start from st.load_best(directory, model)."
+            )
+
+
+def _newest_number(names: Iterable[Name]) -> int:
+    return next((name.number for name in names if name.is_manifest), 0)
+
+
+def _names_in(name: str, saved: Manifest) -> set[str]:
+    return {name, *(entry["name"] for entry in saved.files.values())}
+
+
+def _is_part_of(name: Name, stem: str) -> bool:
+    """Whether it is the leftover manifest of a killed save, which this save has renamed."""
+    return name.text == f"{stem}.json.part"
+
+
+def _encode_rounds(state: FitState, start: int, stop: int) -> bytes:
+    return encoding.encode_history(state.history[start:stop])

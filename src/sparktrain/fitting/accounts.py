@@ -4,9 +4,31 @@ import math
 from collections.abc import Sequence
 
 from sparktrain.records import PHASES
-from sparktrain.worker.task import WorkerReport
+from sparktrain.stopping.state import Counters
+from sparktrain.worker.task import RoundOrder, WorkerReport
 
 Timings = dict[str, float]
+
+
+def count_round(
+    at: Counters, order: RoundOrder, optimizer_steps: int, reports: Sequence[WorkerReport]
+) -> float:
+    """Move the counters past a round, and return its loss."""
+    loss, weight = loss_and_weight(reports)
+    at.round += 1
+    at.iteration += len(order.steps)
+    at.examples += sum(step.rows for report in reports for step in report.steps)
+    at.bytes_exchanged += sum(report.bytes_sent for report in reports)
+    # A discarded round moves neither the epoch nor the schedule.
+    if math.isfinite(loss):
+        at.step = order.steps.stop
+        at.optimizer_steps += optimizer_steps
+        at.epoch_optimizer_steps += optimizer_steps
+        at.unscored_loss += loss * weight
+        at.unscored_weight += weight
+        if order.ends_epoch:
+            at.epoch, at.step, at.epoch_optimizer_steps = at.epoch + 1, 0, 0
+    return loss
 
 
 def loss_and_weight(reports: Sequence[WorkerReport]) -> tuple[float, float]:

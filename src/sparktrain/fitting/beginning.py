@@ -1,23 +1,38 @@
 """The state from which a fit begins: fresh, continued from a result, or resumed."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
 
 from sparktrain import checks
-from sparktrain.data.order import Batching
 from sparktrain.data.summary import ShardSummary
 from sparktrain.errors import ConfigError, DataError
 from sparktrain.fitting.recipe import Recipe
 from sparktrain.log import log
-from sparktrain.stopping.config import score_name
+from sparktrain.stopping.config import maximizes, score_name
 from sparktrain.stopping.result import EarlyStoppingResult
-from sparktrain.stopping.state import FitState
+from sparktrain.stopping.state import FitState, weights_of
+from sparktrain.updates.replica import Snapshot, Tensors
+
+# Settings of torch's optimizers that decide which tensors they keep.
+_SHAPING_STATE = ("amsgrad", "centered", "momentum")
 
 
-def continued_state(recipe: Recipe, earlier: EarlyStoppingResult) -> FitState:
+def fresh_state(recipe: Recipe) -> FitState:
+    optimizer, weights = recipe.optimizer(), weights_of(recipe.model)
+    switched_on = [s for s in _SHAPING_STATE if any(g.get(s) for g in optimizer.param_groups)]
+    return FitState(
+        frozen={name: weights[name] for name in recipe.frozen_names()},
+        optimizer=" with ".join([type(optimizer).__name__, *switched_on]),
+    )
+
+
+def continued_state(recipe: Recipe, fresh: FitState, earlier: EarlyStoppingResult) -> FitState:
     wanted = "the result of an earlier fit"
     checks.require(isinstance(earlier, EarlyStoppingResult), "continue_from", earlier, wanted)
     ours, theirs = (
-        {name: tuple(p.shape) for name, p in model.named_parameters()}
+        {name: tensor.shape for name, tensor in weights_of(model).items()}
         for model in (recipe.model, earlier.last_model)
     )
     if differing := sorted({name for name, _ in ours.items() ^ theirs.items()}):
@@ -25,7 +40,30 @@ def continued_state(recipe: Recipe, earlier: EarlyStoppingResult) -> FitState:
             f"continue_from is a result of another model: {checks.some_of(differing)} differ. "
             "Build the trainer with the same architecture, or drop continue_from."
         )
-    return earlier._state.copy()
+    state = earlier._state.copy()
+    weights = state.frozen | state.snapshot.weights
+    if state.optimizer != fresh.optimizer or state.frozen.keys() != fresh.frozen.keys():
+        log.warning("the optimizer or the trainable parameters changed, so its state starts afresh")
+        state.snapshot, state.optimizer = Snapshot(), fresh.optimizer
+    unsaved = {n: t.clone() for n, t in weights_of(earlier.last_model).items() if n not in weights}
+    state.snapshot = replace(state.snapshot, weights=weights | unsaved)
+    set_frozen_apart(state, fresh)
+    return state
+
+
+def set_frozen_apart(state: FitState, fresh: FitState) -> None:
+    """Split a snapshot of all weights into the frozen ones and the rest."""
+    weights = dict(state.snapshot.weights)
+    state.frozen = {name: weights.pop(name) for name in fresh.frozen}
+    state.snapshot = replace(state.snapshot, weights=weights)
+
+
+def install_frozen(model: nn.Module, frozen: Tensors) -> None:
+    """Snapshots leave these out, so the workers must get them with the task's model."""
+    for name, parameter in model.named_parameters():
+        if name in frozen and not frozen[name].is_set_to(parameter):
+            # New memory, because the old is shared with the recipe's model.
+            parameter.data = torch.empty_like(parameter).copy_(frozen[name])
 
 
 def check_rows(whole: ShardSummary, validates: bool) -> None:
@@ -43,41 +81,30 @@ def check_rows(whole: ShardSummary, validates: bool) -> None:
 
 
 def adopt_table(state: FitState, whole: ShardSummary, recipe: Recipe, resumed: bool) -> None:
-    """Drop earlier scores that cannot be compared with the coming ones."""
-    name = score_name(recipe.stopping)
-    same_rows = state.validation.matches(whole.validation) and (
-        whole.validation.rows
-        or not isinstance(recipe.stopping.score, str)
-        or state.training.matches(whole.training)
-    )
-    if state.history and resumed and not same_rows:
+    """Drop what was earlier said of other rows: the place in the epoch, and the scores."""
+    same_training = state.training.matches(whole.training)
+    if state.history and resumed and not same_training:
         log.warning(
             "the table is split into other validation rows than before the resume, because its "
             "partitions or their order changed. Pass validation= as a column or a DataFrame."
         )
-    elif state.history and (name != state.score_name or not same_rows):
-        log.info("the score or its rows changed, so the best model is chosen afresh")
-        state.forget_scores()
-    if not resumed and not state.training.matches(whole.training):
-        restart_epoch(state)
-    state.score_name, state.training, state.validation = name, whole.training, whole.validation
+        state.layout = []
+    elif state.history and not resumed:
+        if not _scores_compare(state, whole, recipe):
+            log.info("the score or its rows changed, so the best model is chosen afresh")
+            state.forget_scores()
+        if not same_training:
+            state.counters.step = state.counters.epoch_optimizer_steps = state.steps_per_epoch = 0
+    state.score_name = score_name(recipe.stopping)
+    state.training, state.validation = whole.training, whole.validation
 
 
-def adopt_layout(
-    state: FitState, shards: Sequence[ShardSummary], batching: Batching, steps_per_epoch: int | None
-) -> None:
-    """With `steps_per_epoch`, a change of layout keeps the schedule at the same epoch."""
-    layout = [batching.batch_size, batching.window_rows, *(s.training.rows for s in shards)]
-    if layout != state.layout:
-        restart_epoch(state)
-        if steps_per_epoch is not None:
-            state.counters.optimizer_steps = state.counters.epoch * steps_per_epoch
-    state.layout = layout
-
-
-def restart_epoch(state: FitState) -> None:
-    at = state.counters
-    if at.step:
-        log.info("the rows are split another way now, so epoch %d starts again", at.epoch)
-    at.optimizer_steps -= at.epoch_optimizer_steps
-    at.step = at.epoch_optimizer_steps = 0
+def _scores_compare(state: FitState, whole: ShardSummary, recipe: Recipe) -> bool:
+    stopping = recipe.stopping
+    is_training_loss = not whole.validation.rows and isinstance(stopping.score, str)
+    return (
+        state.score_name == score_name(stopping)
+        and state.history[-1].maximize == maximizes(stopping, recipe.config.minimize)
+        and state.validation.matches(whole.validation)
+        and (not is_training_loss or state.training.matches(whole.training))
+    )

@@ -1,22 +1,25 @@
 """One fit from beginning to end, however it ends."""
 
+import math
 from collections.abc import Callable
 from time import perf_counter
 
+from sparktrain.checkpoint import fingerprint
 from sparktrain.checkpoint.store import Checkpoints
 from sparktrain.data.order import Batching
 from sparktrain.data.summary import ShardSummary, combined
 from sparktrain.engine import Engine
 from sparktrain.errors import SparkTrainError, TrainingError
 from sparktrain.fitting import beginning
-from sparktrain.fitting.loop import Ending, Loop
+from sparktrain.fitting.arrangement import arrange
+from sparktrain.fitting.loop import Ending, Loop, warn_of_discarded
 from sparktrain.fitting.recipe import Recipe
 from sparktrain.log import log
-from sparktrain.records import Reason
-from sparktrain.stopping.conditions import MaxEpochs, MaxRounds
-from sparktrain.stopping.listener import EarlyStoppingListener
+from sparktrain.records import Reason, Run
+from sparktrain.stopping.conditions import Condition, MaxEpochs, MaxRounds
 from sparktrain.stopping.result import EarlyStoppingResult
 from sparktrain.stopping.state import FitState
+from sparktrain.updates.fold import name_of
 from sparktrain.worker.task import Task
 
 # Given each engine's batching, returns an engine whose workers hold their rows.
@@ -30,18 +33,24 @@ class Fit:
         self, recipe: Recipe, task: Task, validates: bool, earlier: EarlyStoppingResult | None
     ) -> None:
         self._recipe, self._validates, self._began = recipe, validates, perf_counter()
-        self._listeners = [e for e in recipe.listeners if isinstance(e, EarlyStoppingListener)]
-        self._state = FitState() if earlier is None else beginning.continued_state(recipe, earlier)
-        self._checkpoints, self._resumed = None, False
+        self._listeners = recipe.driver_listeners
+        self._state = fresh = beginning.fresh_state(recipe)
+        if earlier is not None:
+            self._state = beginning.continued_state(recipe, fresh, earlier)
+        self._checkpoints, self._stored = None, None
         if recipe.checkpoint_dir is not None:
-            self._checkpoints = Checkpoints(
-                recipe.checkpoint_dir, task, recipe.optimizer(), recipe.stopping, recipe.strategy
+            marks = fingerprint.of_fit(
+                task, recipe.optimizer(), fresh.frozen, recipe.stopping, recipe.strategy
             )
-            if (stored := self._checkpoints.resume(self._state)) is not None:
-                self._state, self._resumed = stored, True
-                self._began -= stored.history[-1].elapsed
+            origin = None if earlier is None else self._state
+            self._checkpoints = Checkpoints(recipe.checkpoint_dir, recipe.model, marks, origin)
+            if (stored := self._checkpoints.resume()) is not None:
+                beginning.set_frozen_apart(stored, fresh)
+                self._stored = stored
+        beginning.install_frozen(task.model, (self._stored or self._state).frozen)
         self._engine: Engine | None = None
         self._loop: Loop | None = None
+        self._run: Run | None = None
         self.result: EarlyStoppingResult | None = None
 
     def run(self, launch: Launch) -> EarlyStoppingResult:
@@ -64,28 +73,34 @@ class Fit:
         return self._complete(ending, quietly=False)
 
     def _train(self, launch: Launch) -> Ending:
-        recipe, state, checkpoints = self._recipe, self._state, self._checkpoints
+        recipe, checkpoints = self._recipe, self._checkpoints
         self._engine, shards = launch(recipe.batching)
         whole = combined(shards)
         beginning.check_rows(whole, self._validates)
-        if checkpoints is not None and self._resumed:
-            checkpoints.check_table(state, whole)
-        beginning.adopt_table(state, whole, recipe, self._resumed)
+        if checkpoints is not None and self._stored is not None:
+            # Adopted only now, so that a refusal's result does not hold another run's model.
+            checkpoints.check_table(self._stored, whole)
+            self._state = self._stored
+            self._began -= self._state.history[-1].elapsed
+        state, resumed = self._state, self._stored is not None
+        if not resumed and (limit := _limit_met(recipe, state)) is not None:
+            log.warning("%s counts from the first fit and is already met. Raise it.", limit)
+            # Arranged on a copy, so that the earlier result comes back unchanged.
+            self._announce(arrange(recipe, self._engine.name, shards, state.copy()).run)
+            return Reason.CONDITION, limit
+        beginning.adopt_table(state, whole, recipe, resumed)
         save = checkpoints.save if checkpoints else None
-        self._loop = loop = Loop(recipe, self._engine, state, self._began, save)
-        loop.arrange(shards, recipe.batching(self._engine.name), same_table=self._resumed)
+        self._loop = loop = Loop(recipe, self._engine, shards, state, self._began, save)
+        self._announce(loop.run)
+        met = loop.fired() if resumed else None
+        if resumed:
+            _log_resume(state, met)
+        return loop.train() if met is None else (Reason.CONDITION, met)
+
+    def _announce(self, run: Run) -> None:
+        self._run = run
         for listener in self._listeners:
-            listener.on_start(loop.run)
-        if self._resumed:
-            if (condition := loop.fired()) is not None:
-                log.info("the checkpoint holds a finished run: %s", condition)
-                return Reason.CONDITION, condition
-            log.info("resuming at epoch %d, round %d", state.counters.epoch, state.counters.round)
-        for limit in recipe.stopping.conditions:
-            if isinstance(limit, MaxEpochs | MaxRounds) and limit(state.history):
-                log.warning("%s counts from the first fit and is already met. Raise it.", limit)
-                return Reason.CONDITION, limit
-        return loop.train()
+            listener.on_start(run)
 
     def _complete(self, ending: Ending, quietly: bool) -> EarlyStoppingResult:
         """With `quietly`, a listener's error is logged, so that it cannot hide the first one."""
@@ -103,8 +118,10 @@ class Fit:
         return result
 
     def _result(self, ending: Ending) -> EarlyStoppingResult:
-        state, loop, best = self._state, self._loop, self._state.best
-        last_weights = loop.last_weights if loop else state.snapshot.weights
+        loop = self._loop
+        state = loop.state if loop else self._state
+        best = state.best
+        last_weights = state.frozen | (loop.last_weights if loop else state.snapshot.weights)
         return EarlyStoppingResult(
             best_model=self._recipe.model_with(state.best_weights if best else last_weights),
             last_model=self._recipe.model_with(last_weights),
@@ -116,11 +133,25 @@ class Fit:
             history=list(state.history),
             reason=ending[0],
             condition=ending[1],
-            run=getattr(loop, "run", None),
+            run=loop.run if loop else self._run,
             worker_timings=state.worker_timings,
             bytes_exchanged=state.counters.bytes_exchanged,
-            _state=loop.saved if loop else state,
+            _state=(loop.saved if loop else state).copy(),
         )
+
+
+def _limit_met(recipe: Recipe, state: FitState) -> Condition | None:
+    limits = (c for c in recipe.stopping.conditions if isinstance(c, MaxEpochs | MaxRounds))
+    return next((limit for limit in limits if limit(state.history)), None)
+
+
+def _log_resume(state: FitState, met: Condition | None) -> None:
+    if met is None:
+        log.info("resuming at epoch %d, round %d", state.counters.epoch, state.counters.round)
+    else:
+        log.info("the checkpoint holds a finished run: %s", name_of(met))
+    if not math.isfinite(state.history[-1].loss):
+        warn_of_discarded(state.history[-1])
 
 
 def _wrapped(error: Exception, result: EarlyStoppingResult) -> TrainingError:

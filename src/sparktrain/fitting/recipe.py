@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
@@ -38,7 +38,7 @@ class Recipe:
     stopping: EarlyStoppingConfig
     strategy: UpdatesStrategy | None = None
     listeners: Sequence[Any] = ()
-    checkpoint_dir: str | PathLike[str] | None = None
+    checkpoint_dir: str | PathLike[str] | None = field(default=None, repr=False)  # May hold a key.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", private_copy(self.model))
@@ -70,16 +70,22 @@ class Recipe:
         plan = plan_table(sources_of(config), config.collate, type_of, float_type(self.model))
         check_arguments(self.model, plan)
         on_workers = [each for each in self.listeners if isinstance(each, TrainingListener)]
-        return Task(self.model, config, plan, metrics, on_workers, device)
+        return Task(self._stand_in(), config, plan, metrics, on_workers, device)
 
     def optimizer(self) -> Optimizer:
-        """One like the workers', over stand-ins that share the model's memory."""
-        stand_ins = {
-            id(p): nn.Parameter(p.data, p.requires_grad) for p in self.model.parameters()
-        } | {id(buffer): buffer for buffer in self.model.buffers()}
-        model = copy.deepcopy(self.model, stand_ins)
+        """One like the workers'."""
+        model = self._stand_in()
         trainable = mark_trainable(model, self.config.trainable)
         return local_optimizer(model, list(trainable.values()), self.config)
+
+    def frozen_names(self) -> list[str]:
+        model = self._stand_in()
+        trainable = mark_trainable(model, self.config.trainable)
+        return [name for name, _ in model.named_parameters() if name not in trainable]
+
+    @property
+    def driver_listeners(self) -> list[EarlyStoppingListener]:
+        return [each for each in self.listeners if isinstance(each, EarlyStoppingListener)]
 
     def batching(self, engine: str) -> Batching:
         config = self.config
@@ -92,3 +98,8 @@ class Recipe:
 
     def model_with(self, weights: Tensors) -> nn.Module:
         return load_weights(copy.deepcopy(self.model), weights).eval()
+
+    def _stand_in(self) -> nn.Module:
+        """A copy of the model whose tensors share its memory."""
+        shared = {id(p): copy.copy(p) for p in self.model.parameters()}
+        return copy.deepcopy(self.model, shared | {id(b): b for b in self.model.buffers()})

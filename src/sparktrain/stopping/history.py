@@ -10,7 +10,7 @@ State = TypeVar("State")
 
 
 class History(list[Progress]):
-    """A list that remembers folds over it. Only its last entry may still be replaced."""
+    """A list that remembers folds over it. Only its last entry may be replaced or removed."""
 
     def __init__(self, rounds: Iterable[Progress] = ()) -> None:
         super().__init__(rounds)
@@ -27,6 +27,8 @@ def folded(
     if not isinstance(history, History) or not history:
         return reduce(step, history, first)
     done, state = history.folds.get(key, (0, first))
+    if done == len(history):
+        return state
     state = reduce(step, history[done:-1], state)
     history.folds[key] = (len(history) - 1, state)
     return step(state, history[-1])

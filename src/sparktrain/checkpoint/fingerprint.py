@@ -1,0 +1,165 @@
+"""What makes two fits the same run, as text that is the same in every process."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sparktrain.data.summary import ShardSummary, TableSummary
+from sparktrain.stopping.config import EarlyStoppingConfig, maximizes, score_name, worker_metrics
+from sparktrain.stopping.state import FitState, weights_of
+from sparktrain.updates.fold import name_of
+from sparktrain.updates.schedule import NOT_SETTINGS
+from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.task import Task
+
+# Settings by subject. Subjects must match. A setting is compared only if both sides have it, so
+# that a newer torch or sparktrain, with more settings, still resumes an older run.
+Fingerprint = dict[str, dict[str, str]]
+
+_CONFIG = (
+    *("batch_size", "seed", "shuffle", "l1", "l2", "minimize", "clip_norm", "precision"),
+    *("loss_weights", "collate", "schedule", "schedule_every"),
+)
+_INPUT = ("columns", "shape", "fill", "pad", "max_length", "mask")
+
+
+def of_fit(
+    task: Task,
+    optimizer: Optimizer,
+    frozen: Collection[str],
+    stopping: EarlyStoppingConfig,
+    strategy: UpdatesStrategy | None,
+) -> Fingerprint:
+    config = task.config
+    losses = config.loss if isinstance(config.loss, Mapping) else {None: config.loss}
+    subjects = {
+        **_model(task.model, frozen),
+        **_optimizer(optimizer),
+        "config": {name: getattr(config, name) for name in _CONFIG},
+        **{_keyed("loss", head): _settings(loss) for head, loss in losses.items()},
+        "score": {
+            **_settings(next(iter(worker_metrics(stopping).values()), stopping.score)),
+            "name": score_name(stopping),
+            "maximize": maximizes(stopping, config.minimize),
+        },
+        "strategy": {
+            "description": str(strategy or "auto"),
+            "snapshot_rounds": strategy and strategy.snapshot_rounds,
+        },
+        **_schema(task),
+    }
+    return {
+        subject: {name: _text(value) for name, value in settings.items()}
+        for subject, settings in subjects.items()
+    }
+
+
+def differences(stored: Fingerprint, ours: Fingerprint) -> list[str]:
+    found = [
+        f"{subject} {name} is {stored[subject][name]} there and {value} here"
+        for subject, settings in ours.items()
+        for name, value in settings.items()
+        if stored.get(subject, {}).get(name, value) != value
+    ]
+    found += [f"{subject} is only there" for subject in stored if subject not in ours]
+    return found + [f"{subject} is only here" for subject in ours if subject not in stored]
+
+
+def table_differences(stored: FitState, loaded: ShardSummary) -> list[str]:
+    """A fraction may split the same rows another way, so only their union must match."""
+    there, here = TableSummary(), TableSummary()
+    for whole, parts in ((there, stored), (here, loaded)):
+        whole.add(parts.training)
+        whole.add(parts.validation)
+    if there.rows != here.rows:
+        return [f"the table has {there.rows:,} rows there and {here.rows:,} here"]
+    if not there.matches(here):
+        return [f"the table's {here.rows:,} rows hold other values"]
+    before, now = stored.validation.rows, loaded.validation.rows
+    beyond_chance = abs(before - now) > 5 * math.sqrt(before + now)
+    if beyond_chance or bool(before) != bool(now):
+        return [f"validation has {before:,} rows there and {now:,} here"]
+    return []
+
+
+def _model(model: nn.Module, frozen: Collection[str]) -> dict[str, dict[str, Any]]:
+    tensors = {
+        f"tensor {name!r}": {"shape": t.shape, "dtype": t.dtype, "frozen": name in frozen}
+        for name, t in weights_of(model).items()
+    }
+    # A user's own module may hold anything, such as the time at which it was made.
+    layers = {
+        f"layer {name!r}": _settings(layer, tensors=False)
+        for name, layer in model.named_modules()
+        if type(layer).__module__.startswith("torch.nn.")
+    }
+    return tensors | layers
+
+
+def _optimizer(optimizer: Optimizer) -> dict[str, dict[str, Any]]:
+    return {
+        _keyed("optimizer", f"group {number}" if number else None): {
+            "kind": type(optimizer).__name__,
+            "tensors": len(group["params"]),
+            **{name: value for name, value in group.items() if name not in NOT_SETTINGS},
+        }
+        for number, group in enumerate(optimizer.param_groups)
+    }
+
+
+def _schema(task: Task) -> dict[str, dict[str, Any]]:
+    fields = {
+        _keyed(field.role, field.key): {"dtype": field.dtype}
+        | {name: getattr(field.source, name) for name in _INPUT}
+        for field in task.plan.fields
+    }
+    # Spark's readers disagree on whether a list's items may be null, and on what they are called.
+    return fields | {
+        f"column {name!r}": {"type": re.sub(r" not null|(?<=<)(item|element): ", "", kind)}
+        for name, kind in task.plan.types.items()
+    }
+
+
+def _keyed(subject: str, key: object) -> str:
+    return subject if key is None else f"{subject} {key!r}"
+
+
+def _settings(thing: object, tensors: bool = True) -> dict[str, Any]:
+    """Its kind, and of a module the plain attributes, such as a loss's class weights."""
+    if not isinstance(thing, nn.Module):
+        return {"kind": thing}
+    plain = {
+        name: value
+        for name, value in vars(thing).items()
+        if not name.startswith("_") and name != "training" and _is_plain(value)
+    }
+    if tensors:
+        plain |= {"buffers": dict(thing.named_buffers())}
+    return {**plain, "kind": type(thing).__name__}
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, Real | str | None)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return _text([f"{number:.6g}" for number in value.flatten().tolist()])
+    if isinstance(value, Mapping):
+        return _text(sorted(f"{key}: {_text(item)}" for key, item in value.items()))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, partial):
+        return f"{_text(value.func)}{_text(value.args)}{_text(value.keywords)}"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        # The same text for 0 and 0.0, and for NumPy's numbers.
+        return str(value if isinstance(value, Integral) else float(value)).removesuffix(".0")
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", name_of(value) if callable(value) else str(value))

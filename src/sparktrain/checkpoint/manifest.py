@@ -1,0 +1,117 @@
+"""The names of a checkpoint's files, and the manifest that vouches for them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from sparktrain.checkpoint.directory import Directory
+from sparktrain.errors import ConfigError
+from sparktrain.log import log
+
+FORMAT = 1
+
+Loaded = TypeVar("Loaded")
+
+_OURS = re.compile(
+    r"sparktrain-(?P<number>\d{8,})(?P<stage>-from-\d+|)"
+    r"(?:(?P<manifest>\.json)|\.json\.part|-(?:last|best|optimizer|outer|history-\d+)\.safetensors)"
+)
+
+
+class Damaged(Exception):
+    """A file is missing, cut short or changed."""
+
+
+class Name(NamedTuple):
+    """One of our files. `stage` is empty for a first fit, and "-from-ROUND" for a continued one."""
+
+    number: int
+    stage: str
+    is_manifest: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`files` has, by role, each file's name and checksum. `state` is all that is not a tensor."""
+
+    fingerprint: dict[str, dict[str, str]]
+    files: dict[str, dict[str, str]]
+    state: dict[str, Any]
+
+    def read_file(self, directory: Directory, role: str) -> bytes:
+        name = self.files[role]["name"]
+        content = directory.read(name)
+        if content is None:
+            raise Damaged(f"{name} is missing")
+        if checksum(content) != self.files[role]["sha256"]:
+            raise Damaged(f"{name} is cut short or changed")
+        return content
+
+
+def stem(number: int, stage: str) -> str:
+    return f"sparktrain-{number:08d}{stage}"
+
+
+def our_files(directory: Directory) -> list[Name]:
+    """Newest first."""
+    found = filter(None, map(_OURS.fullmatch, directory.names()))
+    names = (Name(int(m["number"]), m["stage"], bool(m["manifest"]), m[0]) for m in found)
+    return sorted(names, reverse=True)
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def write(directory: Directory, name: str, manifest: Manifest) -> None:
+    """The checkpoint exists from the moment of the rename."""
+    body = asdict(manifest)
+    whole = {"format": FORMAT, "sha256": _checksum_of(body), **body}
+    directory.write(f"{name}.part", json.dumps(whole, indent=1).encode())
+    directory.rename(f"{name}.part", name)
+
+
+def read(directory: Directory, name: str) -> Manifest:
+    try:
+        body = json.loads(directory.read(name) or b"")
+        version = int(body.pop("format"))
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{name} is cut short or changed") from None
+    if version > FORMAT:
+        raise ConfigError(
+            f"checkpoint_dir={directory} has format {version}, and this sparktrain reads up to "
+            f"format {FORMAT}. Upgrade sparktrain, or use another directory."
+        )
+    if body.pop("sha256", None) != _checksum_of(body):
+        raise Damaged(f"{name} is changed")
+    return Manifest(**body)
+
+
+def newest_whole(
+    directory: Directory, manifests: Sequence[Name], load: Callable[[str, Manifest], Loaded]
+) -> Loaded:
+    """What `load` makes of the first of these checkpoints that is not damaged."""
+    faults: list[str] = []
+    for name in manifests:
+        try:
+            loaded = load(name.text, read(directory, name.text))
+        except Damaged as fault:
+            faults.append(str(fault))
+            continue
+        if faults:
+            log.warning("in %s, %s. Using %s instead.", directory, "; ".join(faults), name.text)
+        return loaded
+    raise ConfigError(
+        f"checkpoint_dir={directory} holds no whole checkpoint: {'; '.join(faults)}. Restore its "
+        "files, or start afresh in another directory."
+    )
+
+
+def _checksum_of(body: dict[str, Any]) -> str:
+    return checksum(json.dumps(body, sort_keys=True).encode())
