@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparktrain.data.plan import TablePlan
-from sparktrain.errors import ConfigError
+from sparktrain.errors import ConfigError, DataError
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Batch:
         return self.rows
 
     def mask_for(self, head: Any) -> Tensor | None:
-        return _both(self.label_masks.get(head), self.label_masks.get(None))
+        return both(self.label_masks.get(head), self.label_masks.get(None))
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
@@ -41,21 +41,24 @@ def assemble(plan: TablePlan, rows: int, gathered: list[tuple[Any, Tensor | None
     for plan_field, (values, mask) in zip(plan.fields, gathered, strict=True):
         role, key = plan_field.role, plan_field.key
         if plan_field.for_collate:
-            for_collate[key] = values
+            for_collate[plan_field.source.columns[0]] = values
         elif role == "label":
             labels[key] = values
-            _add_label_mask(batch, key, mask)
         elif role == "label_mask":
-            _add_label_mask(batch, key, _both(values, mask))
+            _add_label_mask(batch, key, both(values, mask))
         elif role == "weight":
             batch.weights = values
         elif key is None:
             batch.args = (values,)
         else:
             batch.kwargs[key] = values
-        if mask is not None and role == "feature":
+        if mask is None:
+            continue
+        if role == "feature":
             batch.padding = mask
-        if mask is not None and plan_field.source.mask is not None:
+        elif role == "label":
+            _add_label_mask(batch, key, mask)
+        if plan_field.source.mask is not None:
             (for_collate if plan_field.for_collate else batch.kwargs)[plan_field.source.mask] = mask
     batch.labels = labels.get(None, labels or None)
     if plan.collate is not None:
@@ -77,20 +80,33 @@ def _collate(batch: Batch, returned: Any) -> None:
 
 
 def _add_label_mask(batch: Batch, key: Any, mask: Tensor | None) -> None:
-    if (joined := _both(batch.label_masks.get(key), mask)) is not None:
+    if (joined := both(batch.label_masks.get(key), mask)) is not None:
         batch.label_masks[key] = joined
 
 
-def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None:
         return second if first is None else first
     dims = max(first.ndim, second.ndim)
-    return widened(first, dims) & widened(second, dims)
+    try:
+        return widened(first, dims) & widened(second, dims)
+    except RuntimeError:
+        raise DataError(
+            f"a batch's labels have masks of the shapes {list(first.shape)} and "
+            f"{list(second.shape)}. Give label_masks one value a row, or one for each label."
+        ) from None
 
 
 def widened(tensor: Tensor, dims: int) -> Tensor:
     """With trailing sizes of 1, so that it broadcasts along rows and never across them."""
     return tensor.reshape(*tensor.shape, *[1] * (dims - tensor.ndim))
+
+
+def narrowed(tensor: Tensor, dims: int) -> Tensor:
+    """Without the trailing sizes of 1 past `dims`."""
+    while tensor.ndim > dims and tensor.shape[-1] == 1:
+        tensor = tensor.squeeze(-1)
+    return tensor
 
 
 def _moved(value: Any, device: torch.device) -> Any:

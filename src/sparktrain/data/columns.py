@@ -8,6 +8,9 @@ import numpy as np
 from sparktrain.errors import DataError
 
 MAX_BATCH_BYTES = 4 * 2**30
+# A mapped column is searched this many values at a time, so that memory stays flat.
+SCAN_ELEMENTS = 2**20
+_SHORTEN = "set st.Input(max_length=)"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,9 @@ class Dense:
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.values.take(rows, axis=0)
 
+    def check_batch_size(self, rows: int, title: str) -> None:
+        _check_size(title, (rows, *self.values.shape[1:]), self.values, "use smaller rows")
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -29,14 +35,24 @@ class Ragged:
 
     def padded(self, rows: np.ndarray, pad: float, title: str) -> tuple[np.ndarray, np.ndarray]:
         """The rows padded to their longest, and the mask of what is real."""
-        lengths, positions = locate(self.ends, rows)
+        starts, lengths = locate(self.ends, rows)
         # Models cannot take a length of 0.
         shape = (len(rows), max(1, int(lengths.max())), *self.values.shape[1:])
-        check_batch_size(title, shape, self.values.itemsize, "set st.Input(max_length=)")
+        _check_size(title, shape, self.values, _SHORTEN)
         mask = np.arange(shape[1]) < lengths[:, None]
+        if lengths.min() == shape[1]:
+            windows = np.lib.stride_tricks.sliding_window_view(self.values, shape[1], axis=0)
+            return np.ascontiguousarray(np.moveaxis(windows, -1, 1)[starts]), mask
         batch = np.full(shape, pad, self.values.dtype)
-        batch[mask] = self.values.take(positions, axis=0)
+        batch[mask] = self.values.take(spans(starts, lengths), axis=0)
         return batch, mask
+
+    def check_batch_size(self, rows: int, title: str) -> None:
+        longest = max(
+            np.diff(self.ends[start : start + SCAN_ELEMENTS + 1]).max(initial=self.ends[0])
+            for start in range(0, len(self.ends), SCAN_ELEMENTS)
+        )
+        _check_size(title, (rows, int(longest), *self.values.shape[1:]), self.values, _SHORTEN)
 
 
 @dataclass(frozen=True)
@@ -50,23 +66,25 @@ class Sparse:
     title: str
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        shape = (len(rows), self.width)
-        check_batch_size(self.title, shape, self.values.itemsize, "use fewer features")
-        lengths, positions = locate(self.ends, rows)
-        batch = np.zeros(shape, self.values.dtype)
+        self.check_batch_size(len(rows), self.title)
+        starts, lengths = locate(self.ends, rows)
+        positions = spans(starts, lengths)
+        batch = np.zeros((len(rows), self.width), self.values.dtype)
         owners = np.repeat(np.arange(len(rows)), lengths)
         batch[owners, self.indices[positions]] = self.values[positions]
         return batch
+
+    def check_batch_size(self, rows: int, title: str) -> None:
+        _check_size(title, (rows, self.width), self.values, "use fewer features")
 
 
 Column = Dense | Ragged | Sparse
 
 
 def locate(ends: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The length of each row, and the position of each of their elements."""
+    """The start and the length of each row."""
     starts = np.where(rows > 0, ends[rows - 1], 0)
-    lengths = ends[rows] - starts
-    return lengths, spans(starts, lengths)
+    return starts, ends[rows] - starts
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -75,8 +93,8 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
 
 
-def check_batch_size(title: str, shape: tuple[int, ...], itemsize: int, remedy: str) -> None:
-    size = math.prod(shape) * itemsize
+def _check_size(title: str, shape: tuple[int, ...], like: np.ndarray, remedy: str) -> None:
+    size = math.prod(shape) * like.itemsize
     if size > MAX_BATCH_BYTES:
         raise DataError(
             f"one batch of {title} has the shape {list(shape)} and takes {size / 2**30:.1f} GiB, "

@@ -25,6 +25,9 @@ class FieldDecoder:
         self._field = field
         self._shapes = shapes
         self._stays_sparse: dict[str, bool] = {}
+        shape = field.source.shape
+        is_whole = shape is not None and -1 not in shape and len(field.source.columns) == 1
+        self._declared_size = math.prod(shape or ()) if is_whole else 0
 
     def decode(self, arrays: Mapping[str, pa.Array]) -> list[Column | pa.Array]:
         """The field's parts, which a batch sets side by side."""
@@ -34,12 +37,13 @@ class FieldDecoder:
         parts = [self._column(name, arrays[name]) for name in field.source.columns]
         if field.role == "weight":
             _check_weights(field, parts)
-        if not field.joined:
-            return parts
-        parts = [Dense(_matrix(p.values)) if isinstance(p, Dense) else p for p in parts]
+        if field.joined:
+            parts = [Dense(_matrix(p.values)) if isinstance(p, Dense) else p for p in parts]
         if len(parts) > 1 and all(isinstance(part, Dense) for part in parts):
-            return [Dense(np.concatenate([part.values for part in parts], axis=1))]
-        return parts
+            parts = [Dense(np.concatenate([part.values for part in parts], axis=1))]
+        if field.source.shape is not None and len(parts) == 1 and isinstance(parts[0], Dense):
+            return [Dense(shaped(parts[0].values, field))]
+        return list(parts)
 
     def _column(self, name: str, array: pa.Array) -> Column:
         kind = kind_of(array.type)
@@ -62,7 +66,7 @@ class FieldDecoder:
             )
         try:
             return pc.fill_null(array, fill)
-        except pa.ArrowException:
+        except (pa.ArrowException, TypeError):
             raise DataError(f"fill={fill!r} does not fit column {name!r} ({array.type}).") from None
 
     def _fixed(self, name: str, array: pa.Array, level: str) -> np.ndarray:
@@ -71,6 +75,9 @@ class FieldDecoder:
             return to_numbers(array, name, self._field)
         if array.null_count and self._field.source.fill is None:
             raise null_error(name)
+        if level == name and array.null_count == len(array) and self._declared_size:
+            nothing = to_numbers(pa.nulls(0, pa.int8()), name, self._field)
+            return self._with_null_rows(name, nothing.reshape(0, self._declared_size), array)
         lengths = pc.min_max(pc.list_value_length(array)).as_py()
         for length in {lengths["min"], lengths["max"]} - {None}:
             self._hold_length(name, level, length)
@@ -87,11 +94,10 @@ class FieldDecoder:
     def _known_length(self, name: str, level: str, rows: int) -> int:
         if level in self._shapes:
             return self._shapes[level][0]
-        shape = self._field.source.shape
         if rows == 0:
             return 0
-        if level == name and shape and min(shape) > 0 and not self._field.joined:
-            return math.prod(shape)
+        if level == name and self._declared_size:
+            return self._shapes.setdefault(level, (self._declared_size,))[0]
         raise DataError(
             f"column {name!r} is null in all of a worker's first rows, so its length is unknown. "
             f"Give it with st.Input({name!r}, shape=...), or fill the column in Spark."
@@ -131,7 +137,9 @@ class FieldDecoder:
         width = self._known_length(name, name, len(array))
         numbers = to_numbers(values.flatten(), name, self._field)
         mostly_zero = width > 64 and counts.sum() * 8 < width * len(counts)
-        sparse = self._stays_sparse.setdefault(name, mostly_zero or width > _WIDEST_DENSE_STORE)
+        # A few dense rows do not show that later ones are dense too.
+        may_be_sparse = width > _WIDEST_DENSE_STORE and (len(counts) < 32 or not is_dense.all())
+        sparse = self._stays_sparse.setdefault(name, mostly_zero or may_be_sparse)
         if is_dense.all() and not sparse:
             return Dense(self._with_null_rows(name, numbers.reshape(len(counts), width), array))
         places = spans(np.zeros_like(counts), counts).astype(np.int32)
@@ -162,6 +170,16 @@ def ragged_error(name: str, first: int, second: int, nested: bool) -> DataError:
         else f"Give every row one length, or pad an array with st.Input({name!r}, pad=0)."
     )
     return DataError(f"column {name!r} has rows of length {first} and of {second}. {remedy}")
+
+
+def shaped(values: np.ndarray, field: Field) -> np.ndarray:
+    try:
+        return values.reshape(len(values), *(field.source.shape or ()))
+    except ValueError:
+        raise DataError(
+            f"a row of {field.title} has the shape {list(values.shape[1:])}, which does not "
+            f"fit shape={field.source.shape}. Correct st.Input(shape=)."
+        ) from None
 
 
 def _matrix(values: np.ndarray) -> np.ndarray:

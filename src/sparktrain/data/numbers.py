@@ -1,5 +1,7 @@
 """Flat Arrow values to a numpy array of a tensor's type, with nothing changed in silence."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,14 +26,14 @@ def null_error(name: str) -> DataError:
 def to_numbers(leaves: pa.Array, name: str, field: Field) -> np.ndarray:
     assert field.dtype is not None
     target, fill = storage_type(field.dtype), field.source.fill
-    missing = None
-    if leaves.null_count:
-        if fill is None:
-            raise null_error(name)
-        missing = leaves.is_null().to_numpy(zero_copy_only=False)
-        leaves = pc.fill_null(leaves, pa.scalar(0).cast(pa.int8()).cast(leaves.type))
+    if leaves.null_count and fill is None:
+        raise null_error(name)
     if pa.types.is_decimal(leaves.type):
         leaves = _from_decimal(leaves, name, target)
+    missing = None
+    if leaves.null_count:
+        missing = leaves.is_null().to_numpy(zero_copy_only=False)
+        leaves = pc.fill_null(leaves, pa.scalar(0).cast(leaves.type))
     source = leaves.to_numpy(zero_copy_only=False)
     with np.errstate(over="ignore", invalid="ignore"):
         values = source.astype(target, copy=False)
@@ -48,11 +50,11 @@ def to_numbers(leaves: pa.Array, name: str, field: Field) -> np.ndarray:
     return values
 
 
-def constant(value: object, setting: str, name: str, target: np.dtype) -> np.ndarray:
+def constant(value: Any, setting: str, name: str, target: np.dtype) -> np.ndarray:
     """A `fill` or `pad` in the column's type."""
     with np.errstate(over="ignore", invalid="ignore"):
         cast = np.asarray(value).astype(target)
-    if target.kind != "f" and cast != value:
+    if np.isinf(cast) != np.isinf(value) if target.kind == "f" else cast != value:
         raise DataError(
             f"{setting}={value!r} does not fit column {name!r}, which becomes {target}. "
             "Choose another value, or set st.Input(dtype=)."

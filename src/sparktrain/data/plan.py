@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from sparktrain.config import Input, Source, Sources, TrainingConfig
-from sparktrain.errors import DataError
+from sparktrain.errors import ConfigError, DataError
 
 Role = Literal["feature", "feature_mask", "label", "label_mask", "weight"]
 
@@ -96,8 +96,8 @@ def plan_table(
             spec = _as_input(source)
             if collate is not None and role in ("feature", "label"):
                 fields += [
-                    _field(role, name, part, False, type_of, floats, for_collate=True)
-                    for name, part in _by_column(spec).items()
+                    _field(role, key, part, False, type_of, floats, for_collate=True)
+                    for part in _by_column(spec)
                 ]
             else:
                 joined = len(spec.columns) > 1 or not isinstance(source, str | Input)
@@ -112,10 +112,15 @@ def _as_input(source: Source) -> Input:
     return Input(source) if isinstance(source, str) else Input(*source)
 
 
-def _by_column(spec: Input) -> dict[str, Input]:
+def _by_column(spec: Input) -> list[Input]:
     if len(spec.columns) == 1:
-        return {spec.columns[0]: spec}
-    return {name: Input(name, dtype=spec.dtype, fill=spec.fill) for name in spec.columns}
+        return [spec]
+    if spec.shape is not None:
+        raise ConfigError(
+            f"Input{spec.columns}: collate receives each column apart, so shape= has nothing to "
+            "shape. Join and reshape them in collate."
+        )
+    return [Input(name, dtype=spec.dtype, fill=spec.fill) for name in spec.columns]
 
 
 def _field(
@@ -131,6 +136,11 @@ def _field(
     kinds = {name: kind_of(type_of(name)) for name in spec.columns}
     for name, kind in kinds.items():
         if kind.leaf == "other" and for_collate:
+            if (spec.dtype, spec.shape, spec.pad) != (None, None, None):
+                raise DataError(
+                    f"column {name!r} is {type_of(name)}, which collate receives as a list. "
+                    "Drop dtype=, shape= and pad= from its st.Input."
+                )
             return field
         if kind.leaf == "other":
             raise DataError(

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from sparktrain.data import scratch
 from sparktrain.data.batch import Batch, assemble
-from sparktrain.data.columns import Column, Dense, Ragged, check_batch_size
-from sparktrain.data.decode import FieldDecoder, Shapes
+from sparktrain.data.columns import SCAN_ELEMENTS, Column, Dense, Ragged
+from sparktrain.data.decode import FieldDecoder, Shapes, shaped
 from sparktrain.data.plan import Field, TablePlan
 from sparktrain.data.scratch import Objects
-from sparktrain.errors import DataError
 
 Arrays = Mapping[str, pa.Array]
+Decoded = list[list[Column | pa.Array]]
 
 # Smaller shards stay in the page cache, where advice only costs time.
 _PREFETCH_FROM_BYTES = 2**29
@@ -29,6 +29,14 @@ class Shard:
     plan: TablePlan
     rows: int = 0
     parts: list[list[Column | Objects]] = field(default_factory=list)
+
+    @staticmethod
+    def of(plan: TablePlan, rows: int, decoded: Decoded) -> "Shard":
+        parts = [
+            [Objects([part]) if isinstance(part, pa.Array) else part for part in parts]
+            for parts in decoded
+        ]
+        return Shard(plan, rows, parts)
 
     def batch(self, rows: np.ndarray) -> Batch:
         pairs = zip(self.plan.fields, self.parts, strict=True)
@@ -51,23 +59,36 @@ class Shard:
             for column in self._numbers if length > 0 else ():
                 scratch.prefetch(column, start, start + length)
 
+    def check_batch_size(self, batch_size: int) -> None:
+        """Refuse now the largest batch that an epoch could come to."""
+        for plan_field, parts in zip(self.plan.fields, self.parts, strict=True):
+            for part in parts:
+                if not isinstance(part, Objects):
+                    part.check_batch_size(min(batch_size, self.rows), plan_field.title)
+
     def extreme_label_rows(self) -> list[int]:
         """The rows most likely to hold a label that the loss refuses."""
         rows = []
         for plan_field, (column, *_) in zip(self.plan.fields, self.parts, strict=True):
             if plan_field.role != "label" or not isinstance(column, Dense | Ragged):
                 continue
-            if column.values.ndim == 1 and len(column.values):
-                # argmax would copy a read-only array whole.
-                for extreme in (column.values.min(), column.values.max()):
-                    place = int((column.values == extreme).argmax())
-                    is_ragged = isinstance(column, Ragged)
-                    rows.append(_row_of(column, place) if is_ragged else place)
+            values = column.values
+            # Wide rows of floats are targets to regress, and long to search.
+            if values.size and (values.size == len(values) or values.dtype.kind == "i"):
+                places = [_place_of(values, extreme) for extreme in (values.min(), values.max())]
+                if isinstance(column, Ragged):
+                    places = np.searchsorted(column.ends, places, side="right").tolist()
+                rows += places
         return rows
 
 
-def _row_of(column: Any, element: int) -> int:
-    return int(np.searchsorted(column.ends, element, side="right"))
+def _place_of(values: np.ndarray, wanted: Any) -> int:
+    # In pieces, because argmax would copy a read-only array whole.
+    flat = values.reshape(-1)
+    for start in range(0, len(flat), SCAN_ELEMENTS):
+        if len(found := np.flatnonzero(flat[start : start + SCAN_ELEMENTS] == wanted)):
+            return (start + int(found[0])) // (len(flat) // len(values))
+    return 0
 
 
 class Decoder:
@@ -78,15 +99,12 @@ class Decoder:
         self.shapes: Shapes = {} if shapes is None else shapes
         self._fields = [FieldDecoder(plan_field, self.shapes) for plan_field in plan.fields]
 
-    def decode(self, arrays: Arrays) -> list[list[Column | pa.Array]]:
+    def decode(self, arrays: Arrays) -> Decoded:
         return [decoder.decode(arrays) for decoder in self._fields]
 
     def in_memory(self, arrays: Arrays) -> Shard:
-        parts = [
-            [Objects([part]) if isinstance(part, pa.Array) else part for part in parts]
-            for parts in self.decode(arrays)
-        ]
-        return Shard(self._plan, row_count(arrays), parts)
+        rows = row_count(arrays)
+        return Shard.of(self._plan, rows, self.decode(arrays) if rows else [])
 
 
 class ShardWriter:
@@ -98,7 +116,9 @@ class ShardWriter:
         self._spools: list[list[Any]] = []
         self._rows = 0
 
-    def append(self, arrays: Arrays) -> list[list[Column | pa.Array]]:
+    def append(self, arrays: Arrays) -> Decoded:
+        if row_count(arrays) == 0:
+            return []
         decoded = self._decoder.decode(arrays)
         self._spools = self._spools or [[_spool_for(p) for p in parts] for parts in decoded]
         for spools, parts in zip(self._spools, decoded, strict=True):
@@ -141,17 +161,8 @@ def _gather(field: Field, parts: list[Any], rows: np.ndarray) -> tuple[Any, Tens
         if min(lengths) == padded.shape[1]:
             return values, None
         return list(values[mask].split(lengths)), None
-    if isinstance(first, Dense) and first.values.strides[0] * len(rows) > 2**30:
-        shape = (len(rows), *first.values.shape[1:])
-        check_batch_size(field.title, shape, first.values.itemsize, "use smaller rows")
     taken = first.take(rows) if len(parts) == 1 else np.hstack([p.take(rows) for p in parts])
     if source.shape is not None:
-        try:
-            taken = taken.reshape(len(rows), *source.shape)
-        except ValueError:
-            raise DataError(
-                f"a row of {field.title} has the shape {list(taken.shape[1:])}, which does not "
-                f"fit shape={source.shape}. Correct st.Input(shape=)."
-            ) from None
+        taken = shaped(taken, field)
     values = torch.from_numpy(taken)
     return (values if values.dtype == field.dtype else values.to(field.dtype)), None

@@ -56,7 +56,7 @@ def combined(shards: Sequence[ShardSummary]) -> ShardSummary:
 
 def _mark(part: Column | pa.Array) -> float:
     if isinstance(part, pa.Array):
-        if not (pa.types.is_string(part.type) or pa.types.is_binary(part.type)):
+        if part.type not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
             return 0.0
         return float(np.square(pc.binary_length(part).to_numpy(), dtype=np.float64).sum())
     values = part.values

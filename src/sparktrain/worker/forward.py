@@ -15,8 +15,9 @@ from sparktrain.errors import ConfigError, DataError
 
 # torch has no exception types for these, so they are known by their words.
 _MISMATCH = re.compile(
-    r"shapes? .*(multiplied|invalid)|must match|size mismatch|dtype|scalar type|out of (range|bounds)"
-    r"|expected (\d+D|input|weight|tensor|size)|normalized_shape|should contain|input.size",
+    r"shapes? .*(multiplied|invalid)|must match|size mismatch|dtype|scalar type|input.size"
+    r"|out of (range|bounds)|expected (\d+D|input|weight|tensor|size)|normalized_shape"
+    r"|should contain",
     re.IGNORECASE,
 )
 
@@ -60,7 +61,12 @@ def check_arguments(model: nn.Module, plan: TablePlan) -> None:
         return
     inputs = [field for field in plan.fields if field.role in ("feature", "feature_mask")]
     names = [field.key for field in inputs if field.key is not None]
-    names += [field.source.mask for field in plan.fields if field.source.mask]
+    names += {field.source.mask for field in plan.fields if field.source.mask}
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(
+            f"the forward argument {twice[0]!r} is given twice among features, feature_masks and "
+            "st.Input(mask=). Rename one."
+        )
     signature = inspect.signature(model.forward)
     try:
         positional = [None for field in inputs if field.key is None]
@@ -90,16 +96,17 @@ def select_output(output: Any, head: Any, place: int = 0) -> Tensor:
         return output
     named = named_outputs(output)
     if head is None:
-        tensors = [name for name, v in named.items() if isinstance(v, Tensor) and v.ndim > 0]
+        tensors = [n for n, v in named.items() if isinstance(v, Tensor) and v.ndim and n != "loss"]
         is_clear = len(tensors) == 1 or (tensors and isinstance(output, tuple | list))
         head = "logits" if "logits" in named else tensors[0] if is_clear else None
     elif head not in named and 0 in named:
         head = int(head) if str(head).isdigit() else place
     if not isinstance(named.get(head), Tensor):
         wanted = "one main output" if head is None else f"an output {head!r}"
+        found = checks.some_of(named) or "nothing"
         raise ConfigError(
-            f"the model returned {type(output).__name__} with {checks.some_of(named) or 'nothing'}, "
-            f"where {wanted} was needed.{checks.near_misses(str(head), map(str, named))} Key "
-            "labels and loss by the output names; in predict, name them with outputs=."
+            f"the model returned {type(output).__name__} with {found}, where {wanted} was "
+            f"needed.{checks.near_misses(str(head), map(str, named))} Key labels and loss by the "
+            "output names; in predict, name them with outputs=."
         )
     return named[head]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparktrain.config import Loss
-from sparktrain.data.batch import Batch, widened
+from sparktrain.data.batch import Batch, both, widened
 from sparktrain.data.plan import TablePlan
 from sparktrain.errors import ConfigError, DataError
 from sparktrain.worker.forward import select_output
-from sparktrain.worker.labels import Labels, runs_cleanly, same_shape
+from sparktrain.worker.labels import Labels, cleared, runs_cleanly, same_shape
 
-_TAKES_CLASSES = {
-    nn.CrossEntropyLoss: F.cross_entropy,
-    nn.NLLLoss: F.nll_loss,
-    nn.MultiMarginLoss: F.multi_margin_loss,
-}
-_TAKES_VALUES = {
+_MARGIN: dict[type, Any] = {nn.MultiMarginLoss: F.multi_margin_loss}
+_TAKES_CLASSES = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss, **_MARGIN}
+_TAKES_VALUES: dict[type, Any] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
     nn.SmoothL1Loss: F.smooth_l1_loss,
@@ -53,6 +51,10 @@ def _unreduced(loss: Any) -> Any:
     return partial(loss, reduction="none") if is_torch_loss(loss) else loss
 
 
+def _are_probabilities(output: Tensor, labels: Tensor) -> bool:
+    return labels.shape == output.shape and output.ndim > 1 and output.shape[-1] > 1
+
+
 class Head:
     def __init__(self, name: Any, place: int, loss: Loss | None, plan: TablePlan) -> None:
         self.name, self._place = name, place
@@ -63,6 +65,12 @@ class Head:
         self.gives_probabilities = _is_among(loss, {nn.BCELoss: F.binary_cross_entropy})
         settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})
         self.labels = Labels(plan.titles("label", name), settings.get("ignore_index", -100))
+        self._class_weights: Any = settings.get("weight", getattr(loss, "weight", None))
+        self.is_plain_mean = (
+            is_torch_loss(loss)
+            and (type(loss).__module__.startswith("torch.") or not isinstance(loss, nn.Module))
+            and settings.get("reduction", "mean") == "mean"
+        )
         own = [field for field in plan.fields if field.role == "label" and field.key == name]
         self._as_given = plan.collate is not None or any(f.source.dtype for f in own)
         self._custom_form: str | None = None
@@ -93,55 +101,67 @@ class Head:
         labels, known = self.labels_of(batch), self.takes_classes or self._takes_values
         if not known and self.name is None and not isinstance(whole, Tensor):
             return whole, labels
-        output = self.output_of(whole)
+        output, mask = self.output_of(whole), batch.mask_for(self.name)
         if not isinstance(labels, Tensor):
             if known:
                 raise ConfigError(
                     f"the loss needs labels as a tensor, but got {type(labels).__name__}. "
-                    "Return a tensor from collate."
+                    "Return a tensor from collate, or give loss as a dict by output name."
                 )
             return output, labels
         if not known:
-            return self._for_custom(output, labels, batch.mask_for(self.name), thorough)
-        if self._takes_values or (
-            labels.shape == output.shape and output.shape[-1] > 1 < output.ndim
-        ):
-            return output, self.labels.like(output, labels, thorough)
-        return self.labels.as_classes(output, labels, batch.mask_for(self.name), thorough)
+            return output, self._for_custom(output, cleared(labels, mask), thorough)
+        if self._takes_values or _are_probabilities(output, labels):
+            return output, self.labels.like(output, cleared(labels, mask), thorough)
+        return self.labels.as_classes(output, labels, mask, thorough)
 
-    def _for_custom(
-        self, output: Tensor, labels: Tensor, mask: Tensor | None, thorough: bool
-    ) -> tuple[Tensor, Tensor]:
+    def share(self, whole: Any, batch: Batch) -> float:
+        """What the loss of a batch without masks was divided by, so that batches add up exactly."""
+        if not (self.takes_classes and self.is_plain_mean):
+            return float(batch.rows)
+        labels = self.labels_of(batch)
+        if _are_probabilities(self.output_of(whole), labels):
+            return float(batch.rows)
+        classes = labels[labels != self.labels.ignored].long()
+        by_class = self._class_weights is not None and not _is_among(self._loss, _MARGIN)
+        return float(self._class_weights[classes].sum()) if by_class else float(len(classes))
+
+    def _for_custom(self, output: Tensor, labels: Tensor, thorough: bool) -> Tensor:
         """A function does not say what it needs, so the first batch tries the usual forms."""
-        forms: dict[str, Callable[[], tuple[Tensor, Tensor]]] = {}
+        forms: dict[str, Callable[[], Tensor]] = {}
         if same_shape(output, labels):
             keep = self._as_given or not output.is_floating_point()
             floats = labels if keep else self.labels.as_floats(output, labels, thorough)
-            forms["reshaped"] = lambda: (output, floats.reshape(output.shape))
-            forms["floats"] = lambda: (output, floats)
-        forms["given"] = lambda: (output, labels)
-        forms["classes"] = lambda: self.labels.as_classes(output, labels, mask, thorough)
+            forms["reshaped"] = lambda: floats.reshape(output.shape)
+            forms["floats"] = lambda: floats
+        forms["given"] = lambda: labels
+        forms["classes"] = lambda: self.labels.as_indices(labels)
         if self._custom_form not in forms:
-            self._custom_form = self._first_clean(forms)
+            self._custom_form = self._first_clean(output, labels, forms)
         return forms[self._custom_form or "given"]()
 
-    def _first_clean(self, forms: Mapping[str, Callable[[], tuple[Tensor, Tensor]]]) -> str:
+    def _first_clean(
+        self, output: Tensor, labels: Tensor, forms: Mapping[str, Callable[[], Tensor]]
+    ) -> str:
         for name, form in forms.items():
-            try:
-                if runs_cleanly(self._loss, *form()):
+            with suppress(DataError):
+                if runs_cleanly(self._loss, output, form()):
                     return name
-            except DataError:
-                continue
+        if runs_cleanly(self._loss, output, torch.zeros_like(labels, dtype=torch.int64)):
+            # The loss takes class indices, so it is these labels that are at fault.
+            self.labels.as_classes(output, labels, None, thorough=True)
         return next(iter(forms))
 
-    def weights(self, batch: Batch) -> Tensor | None:
+    def weights(self, whole: Any, batch: Batch) -> Tensor | None:
         """Each row's or element's weight, or None if all count the same."""
-        mask = batch.mask_for(self.name)
+        mask, labels = batch.mask_for(self.name), self.labels_of(batch)
+        if mask is None and batch.weights is None:
+            return None
+        has_classes = self.takes_classes and isinstance(labels, Tensor)
+        if has_classes and not _are_probabilities(self.output_of(whole), labels):
+            mask = both(mask, labels != self.labels.ignored)
         if mask is None:
             return batch.weights
-        labels = self.labels_of(batch)
-        if self.takes_classes and isinstance(labels, Tensor) and labels.shape == mask.shape:
-            mask = mask & (labels != self.labels.ignored)
         if batch.weights is None:
             return mask.to(torch.float64)
         return mask * widened(batch.weights, mask.ndim)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparktrain.data.batch import widened
+from sparktrain.data.batch import narrowed, widened
 from sparktrain.errors import DataError
 from sparktrain.worker.forward import describe
 
@@ -18,6 +18,16 @@ def same_shape(output: Tensor, labels: Tensor) -> bool:
         return True
     sizes = [[size for size in t.shape[1:] if size != 1] for t in (output, labels)]
     return output.shape[:1] == labels.shape[:1] and sizes[0] == sizes[1]
+
+
+def cleared(labels: Tensor, mask: Tensor | None) -> Tensor:
+    """With 0 under the mask, where labels may hold what a loss refuses, such as a padding of -1."""
+    if mask is None:
+        return labels
+    mask = narrowed(mask, labels.ndim)
+    if mask.shape != labels.shape[: mask.ndim]:
+        return labels
+    return labels.masked_fill(~widened(mask, labels.ndim), 0)
 
 
 class Labels:
@@ -33,7 +43,7 @@ class Labels:
         return self.as_floats(output, labels, thorough).reshape(output.shape)
 
     def as_floats(self, output: Tensor, labels: Tensor, thorough: bool) -> Tensor:
-        exact = 2 / torch.finfo(output.dtype).eps
+        exact = int(2 / torch.finfo(output.dtype).eps)
         if thorough and labels.dtype == torch.int64 and labels.abs().max() > exact:
             raise DataError(
                 f"{self.title} holds integers as large as {labels.abs().max()}, which "
@@ -52,19 +62,20 @@ class Labels:
             output = self._classes_second(output, labels, varying=mask is not None)
         if len(output) != len(labels) or output.shape[1] < 2:
             raise self.mismatch(output, labels, "one output for each class, and at least two")
-        if mask is not None and mask.shape == labels.shape[: mask.ndim]:
-            # What is masked may hold any value, such as a padding of -1.
-            labels = labels.masked_fill(~widened(mask, labels.ndim), 0)
+        classes = self.as_indices(cleared(labels, mask))
+        # On a GPU a bad index would kill the process before it could be explained.
+        if thorough or not classes.is_cpu:
+            self._check_range(classes, output.shape[1])
+        return output, classes
+
+    def as_indices(self, labels: Tensor) -> Tensor:
         classes = labels.long()
         if labels.is_floating_point() and not torch.equal(classes.to(labels.dtype), labels):
             raise DataError(
                 f"{self.title} holds {labels[classes != labels][0].item():g}, which is no class "
                 "index. Use whole numbers from 0, or a regression loss."
             )
-        # On a GPU a bad index would kill the process before it could be explained.
-        if thorough or not classes.is_cpu:
-            self._check_range(classes[classes != self.ignored], output.shape[1])
-        return output, classes
+        return classes
 
     def _classes_second(self, output: Tensor, labels: Tensor, varying: bool) -> Tensor:
         last = output.ndim > 2 and labels.shape == output.shape[:-1]
@@ -79,7 +90,9 @@ class Labels:
         return output.movedim(-1, 1) if self._classes_last else output
 
     def _check_range(self, classes: Tensor, count: int) -> None:
-        if classes.numel() and (classes.min() < 0 or classes.max() >= count):
+        counted = classes != self.ignored
+        if (counted & ((classes < 0) | (classes >= count))).any():
+            classes = classes[counted]
             raise DataError(
                 f"{self.title} holds labels from {classes.min()} to {classes.max()}, but the "
                 f"model has {count} outputs, for the labels 0 to {count - 1}. Number the classes "
@@ -107,7 +120,9 @@ class _RefuseBroadcast(TorchFunctionMode):
 def runs_cleanly(loss: Callable[[Any, Any], Any], output: Tensor, labels: Tensor) -> bool:
     """Whether a loss of unknown kind takes these labels, with no error and no broadcast."""
     # One row is doubled, because a single row hides broadcasting.
-    output, labels = (torch.cat([t, t]) if len(t) == 1 else t for t in (output.detach(), labels))
+    output = output.detach()
+    if output.shape[:1] == labels.shape[:1] == (1,):
+        output, labels = torch.cat([output, output]), torch.cat([labels, labels])
     try:
         with torch.no_grad(), _RefuseBroadcast():
             loss(output, labels)

@@ -1,11 +1,12 @@
 """Loading a worker's rows, and trying the first few on the model."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from sparktrain.data.shard import Arrays, Decoder, Shard, ShardWriter, row_count
+from sparktrain.data.shard import Arrays, Shard, ShardWriter, row_count
 from sparktrain.data.summary import ShardSummary
 from sparktrain.worker.metrics.scoring import Scores
 from sparktrain.worker.objective import Objective
@@ -18,8 +19,10 @@ def try_rows(task: Task, objective: Objective, shard: Shard) -> None:
     """Run a small batch through the model, the loss and the metrics. Changes nothing."""
     first = range(min(shard.rows, task.config.batch_size, TRIAL_ROWS))
     if first:
-        rows = list(dict.fromkeys([*shard.extreme_label_rows(), *first]))[: max(len(first), 2)]
-        Scores({**task.metrics, "loss": "loss"}).observe(objective, [shard.batch(np.array(rows))])
+        shard.check_batch_size(task.config.batch_size)
+        rows = np.array(list(dict.fromkeys([*shard.extreme_label_rows(), *first])))
+        pieces = np.array_split(rows, math.ceil(len(rows) / task.config.batch_size))
+        Scores({**task.metrics, "loss": "loss"}).observe(objective, map(shard.batch, pieces))
 
 
 def objective_for(task: Task, device: torch.device) -> Objective:
@@ -32,13 +35,14 @@ def load_shards(
     """Training rows, validation rows and their summary, from (is validation, columns) pieces."""
     summary = ShardSummary()
     writers = [ShardWriter(task.plan, summary.shapes) for _ in range(2)]
-    for number, (is_validation, arrays) in enumerate(pieces):
-        if number == 0:
-            head = {name: array[:TRIAL_ROWS] for name, array in arrays.items()}
-            if all(array.null_count == 0 for array in head.values()):
-                try_rows(task, objective, Decoder(task.plan).in_memory(head))
-        table = summary.validation if is_validation else summary.training
-        table.observe(row_count(arrays), writers[is_validation].append(arrays))
+    tried = False
+    for is_validation, arrays in pieces:
+        if rows := row_count(arrays):
+            decoded = writers[is_validation].append(arrays)
+            (summary.validation if is_validation else summary.training).observe(rows, decoded)
+            if not tried:
+                try_rows(task, objective, Shard.of(task.plan, rows, decoded))
+                tried = True
     training, validation = (writer.finish() for writer in writers)
     for shard in (training, validation):
         try_rows(task, objective, shard)

@@ -1,6 +1,7 @@
 """The loss of a batch: its heads, masks and row weights."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparktrain.config import TrainingConfig
-from sparktrain.data.batch import Batch
+from sparktrain.data.batch import Batch, narrowed
 from sparktrain.data.plan import TablePlan
 from sparktrain.errors import ConfigError, DataError
 from sparktrain.worker.forward import Forward, describe, named_outputs
@@ -39,6 +40,7 @@ class Objective:
         ]
         self.factors = [(config.loss_weights or {}).get(head.name, 1.0) for head in self.heads]
         self._arguments = inspect.signature(model.forward).parameters
+        _check_masks_apply(config, plan, [head.name for head in self.heads])
 
     def output(self, batch: Batch, call: Callable[..., Any] | None = None) -> Any:
         extra: Mapping[str, Any] = {}
@@ -70,10 +72,15 @@ class Objective:
         return torch.stack(terms).sum(), max(weight for _, weight in parts)
 
     def mean(self, head: Head, output: Any, batch: Batch, thorough: bool) -> tuple[Tensor, float]:
-        weights = self._weights(head, batch)
+        weights = self._weights(head, output, batch)
         losses = self._losses(head, output, batch, weights is not None, thorough)
         if weights is None:
-            return losses.mean() if losses.ndim else losses, float(batch.rows)
+            mean = losses.mean() if losses.ndim else losses
+            # torch answers NaN for a batch all of whose labels it ignores.
+            if not thorough and not (head.takes_classes and math.isnan(mean.item())):
+                return mean, float(batch.rows)
+            share = head.share(output, batch)
+            return mean if share else torch.zeros_like(mean), share
         total = float(weights.sum())
         return _weighted(losses, weights / (total or 1.0), head).sum(), total
 
@@ -81,17 +88,18 @@ class Objective:
         """Each row's loss: the mean over its unmasked elements, without its row weight."""
         rows = torch.zeros(batch.rows, dtype=torch.float64, device=self.device)
         for head, factor in zip(self.heads, self.factors, strict=True):
-            losses, mask = self._losses(head, output, batch, True, True), head.weights(batch)
+            losses = self._losses(head, output, batch, each=True, thorough=True)
+            mask = self._weights(head, output, batch)
             mask = torch.ones_like(rows) if mask is None else mask
             sums = _weighted(losses, mask, head).reshape(batch.rows, -1).sum(dim=1)
             rows += factor * sums / mask.reshape(batch.rows, -1).sum(dim=1).clamp(min=1)
         return rows
 
-    def _weights(self, head: Head, batch: Batch) -> Tensor | None:
+    def _weights(self, head: Head, output: Any, batch: Batch) -> Tensor | None:
         # A model with its own loss gets the padded labels, and ignores their padding itself.
         if self._config.loss is None and self._config.label_masks is None:
             return batch.weights
-        return head.weights(batch)
+        return head.weights(output, batch)
 
     def _losses(self, head: Head, output: Any, batch: Batch, each: bool, thorough: bool) -> Tensor:
         own = self._config.loss is None
@@ -107,6 +115,16 @@ class Objective:
         return losses
 
 
+def _check_masks_apply(config: TrainingConfig, plan: TablePlan, heads: list[Any]) -> None:
+    for field in plan.fields:
+        pads = field.role == "label" and field.source.pad is not None and config.loss is not None
+        if (pads or field.role == "label_mask") and field.key not in (None, *heads):
+            raise ConfigError(
+                f"{field.title} masks the labels {field.key!r}, but no loss has that key, so the "
+                "mask would do nothing. Give loss as a dict with the keys of labels."
+            )
+
+
 def _own_loss(output: Any) -> Any:
     named = named_outputs(output)
     loss = named.get("loss", named.get(0))
@@ -120,8 +138,7 @@ def _own_loss(output: Any) -> Any:
 
 def _weighted(losses: Tensor, weights: Tensor, head: Head) -> Tensor:
     """The losses, averaged down to the shape of the weights, times the weights."""
-    while weights.ndim > losses.ndim and weights.shape[-1] == 1:
-        weights = weights.squeeze(-1)
+    weights = narrowed(weights, losses.ndim)
     if losses.shape[: weights.ndim] != weights.shape:
         raise DataError(
             f"the mask of {head.labels.title} has the shape {list(weights.shape)}, but the loss "

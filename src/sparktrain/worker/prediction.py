@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from sparktrain.config import TrainingConfig
 from sparktrain.data.batch import Batch
+from sparktrain.data.numbers import storage_type
 from sparktrain.data.plan import TablePlan, float_type
-from sparktrain.data.shard import Arrays, Decoder
+from sparktrain.data.shard import Arrays, Decoder, row_count
 from sparktrain.errors import ConfigError
 from sparktrain.worker.forward import Forward, describe, select_output
 from sparktrain.worker.objective import Objective
@@ -40,15 +41,23 @@ class Predictor:
         self._job, self._device, self._dtype = job, device, job.dtype
         self._model = job.model.to(device).eval()
         self._forward = Forward(self._model, job.plan, device, job.precision)
+        self._decoder = Decoder(job.plan)
         config = job.loss_config
         self._objective = config and Objective(self._model, config, job.plan, device)
 
     @torch.no_grad()
     def predict(self, arrays: Arrays) -> list[pa.Array]:
         """One array for each output, then the losses if they were asked for."""
-        shard = Decoder(self._job.plan).in_memory(arrays)
+        if row_count(arrays) == 0:
+            return self._nothing()
+        shard = self._decoder.in_memory(arrays)
         pieces = [list(self._one_batch(batch)) for batch in shard.in_order(self._job.batch_size)]
         return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
+
+    def _nothing(self) -> list[pa.Array]:
+        row = pa.list_(pa.from_numpy_dtype(storage_type(self._dtype)))
+        types = [pa.list_(row) if has_steps else row for has_steps in self._job.outputs.values()]
+        return [pa.array([], kind) for kind in types + [pa.float64()] * bool(self._objective)]
 
     def _one_batch(self, batch: Batch) -> Iterator[pa.Array]:
         batch = batch.to(self._device)
@@ -62,10 +71,20 @@ class Predictor:
                     f"the model returned {describe(output)} for {batch.rows} rows. predict needs "
                     "one output a row."
                 )
-            output = output.to("cpu", self._dtype)
+            output = _as_floats(output.cpu(), self._dtype)
             yield _steps(output, batch) if has_steps else _lists(output.reshape(batch.rows, -1))
         if objective:
             yield pa.array(objective.per_row(whole, batch).cpu().numpy())
+
+
+def _as_floats(output: Tensor, dtype: torch.dtype) -> Tensor:
+    floats = output.to(dtype)
+    if not output.is_floating_point() and not torch.equal(floats.to(output.dtype), output):
+        raise ConfigError(
+            f"the model returned {describe(output)}, which a {dtype} column cannot hold exactly. "
+            "Return smaller integers, or predict with model.double()."
+        )
+    return floats
 
 
 def _lists(matrix: Tensor) -> pa.Array:

@@ -22,10 +22,14 @@ class TorchMetric:
     def __init__(self, metric: Any) -> None:
         self._metric = copy.deepcopy(metric).cpu()
         self._metric.reset()
-        self._metric.sync_on_compute = False
-        self._others: list[dict[str, Any]] = []
+        parts = _parts(self._metric)
+        for part in parts:
+            part.sync_on_compute = False
+        self._others: list[Any] = []
+        self._updated = False
         self._bytes_seen = 0
-        classes = [c for c in type(metric).__mro__ if ".classification" in c.__module__]
+        kinds = [kind for part in parts for kind in type(part).__mro__]
+        classes = [c for c in kinds if c.__module__.startswith("torchmetrics.classification")]
         self.classifies = bool(classes)
         self._binary = any(c.__name__.startswith("Binary") for c in classes)
 
@@ -38,27 +42,23 @@ class TorchMetric:
         elif outputs.shape == labels.shape:
             outputs, labels = outputs.squeeze(1), labels.squeeze(1)
         self._metric.update(outputs, labels)
-        lists = [state for state in self._metric.metric_state.values() if isinstance(state, list)]
-        self._bytes_seen += sum(state[-1].nbytes for state in lists if state)
+        self._updated = True
+        states = [state for part in _parts(self._metric) for state in part.metric_state.values()]
+        self._bytes_seen += sum(s[-1].nbytes for s in states if isinstance(s, list) and s)
         self._check_size()
 
     def merge(self, other: "TorchMetric") -> None:
-        if self._metric.update_count == 0:
-            self._metric, self._others = other._metric, other._others
-        elif other._metric.update_count:
-            self._others += [other._metric.metric_state, *other._others]
+        if not self._updated:
+            self._metric, self._others = other._metric, list(other._others)
+        elif other._updated:
+            self._others += [other._metric, *other._others]
+        self._updated |= other._updated
         self._bytes_seen += other._bytes_seen
         self._check_size()
 
     def compute(self, name: str) -> Any:
-        states = [self._metric.metric_state, *self._others]
-        for key, reduce in private_apis.state_reductions(self._metric).items():
-            parts = [state[key] for state in states]
-            if isinstance(parts[0], list):
-                setattr(self._metric, key, [tensor for part in parts for tensor in part])
-            elif len(parts) > 1:
-                stacked = torch.stack(parts)
-                setattr(self._metric, key, stacked if reduce is None else reduce(stacked))
+        for twins in zip(*map(_parts, [self._metric, *self._others]), strict=True):
+            _gather_states(twins)
         self._others = []
         return _plain(self._metric.compute())
 
@@ -68,6 +68,24 @@ class TorchMetric:
                 f"{type(self._metric).__name__} keeps every row, and passed the limit of "
                 f"{MAX_STATE_BYTES // 2**20} MiB. Give it thresholds=, or use a metric's name."
             )
+
+
+def _parts(metric: Any) -> list[Any]:
+    """Wrappers and arithmetic on metrics keep their state in inner metrics."""
+    return [module for module in metric.modules() if is_torchmetric(module)]
+
+
+def _gather_states(twins: tuple[Any, ...]) -> None:
+    """Give the first the state of all, as torchmetrics does across a process group."""
+    for key, reduce in private_apis.state_reductions(twins[0]).items():
+        if key not in vars(twins[0]):
+            continue  # A wrapper shows its inner metric's state, which must be gathered only once.
+        states = [getattr(twin, key) for twin in twins]
+        if isinstance(states[0], list):
+            setattr(twins[0], key, [tensor for state in states for tensor in state])
+        elif len(states) > 1:
+            stacked = torch.stack(states)
+            setattr(twins[0], key, stacked if reduce is None else reduce(stacked))
 
 
 def _plain(value: Any) -> Any:

@@ -42,8 +42,9 @@ def check_metrics(setting: str, metrics: Mapping[str, Any], config: TrainingConf
                     f"{config.weight!r}. Use a metric's name, which can, or drop weight=."
                 )
         if head is not None and head not in heads:
+            hint = checks.near_misses(head, heads)
             raise ConfigError(
-                f"{setting}={key!r} names no output of a loss dict.{checks.near_misses(head, heads)} "
+                f"{setting}={key!r} names no output of a loss dict.{hint} "
                 + (f"Choose from {checks.some_of(heads)}." if heads else f"Use {name!r} alone.")
             )
         if head is None and len(heads) > 1 and metric != "loss":

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparktrain.data.batch import Batch, widened
+from sparktrain.data.batch import Batch, narrowed, widened
 from sparktrain.errors import ConfigError, DataError
 from sparktrain.worker.head import Head
 from sparktrain.worker.labels import same_shape
 from sparktrain.worker.metrics import names, tallies
+from sparktrain.worker.metrics.chunks import Scored, in_chunks
 from sparktrain.worker.metrics.custom import TorchMetric
 from sparktrain.worker.objective import Objective
 
@@ -33,9 +35,13 @@ class Scores:
     def observe(self, objective: Objective, batches: Iterable[Batch]) -> "Scores":
         objective.model.eval()
         self._factors = objective.factors
-        for batch in batches:
-            batch = batch.to(objective.device)
-            output = objective.output(batch)
+        moved = (batch.to(objective.device) for batch in batches)
+        scored: Iterable[Scored] = ((objective.output(batch), batch) for batch in moved)
+        takes_loss = any(type(tally) is tallies.Sums for tally in self._tallies.values())
+        # Another loss may compare a batch's rows with each other, so it sees each batch as it is.
+        if self._tallies and (not takes_loss or all(h.is_plain_mean for h in objective.heads)):
+            scored = in_chunks(objective.heads, scored)
+        for output, batch in scored:
             self.rows += batch.rows
             for key, tally in self._tallies.items():
                 wanted = names.split(self._names[key])[0]
@@ -66,14 +72,14 @@ class Scores:
         if type(tally) is not tallies.Sums:
             return tally.compute(name)
         weights = tally.sums["weights"]
-        means = tally.sums["losses"] / torch.where(weights > 0, weights, 1)
-        return float(means[0] if head else means @ means.new_tensor(self._factors))
+        means = tally.sums["losses"] / np.where(weights > 0, weights, 1)
+        return float(means[0] if head else means @ self._factors)
 
     def _add_loss(
         self, key: str, objective: Objective, heads: list[Head], output: Any, batch: Batch
     ) -> None:
         parts = [objective.mean(head, output, batch, thorough=True) for head in heads]
-        sums = torch.tensor([(float(mean) * w, w) for mean, w in parts], dtype=torch.float64)
+        sums = np.array([(float(mean) * weight, weight) for mean, weight in parts])
         if sums[:, 1].any():
             self._tallies[key].add(losses=sums[:, 0], weights=sums[:, 1])
             self._updated.add(key)
@@ -100,9 +106,15 @@ def _elements(
 
     Labels are `[M]` classes, `[M, K]` flags or `[M, K]` values. A single logit becomes two.
     """
-    output, labels, weights = head.output_of(whole), head.labels_of(batch), head.weights(batch)
+    output, labels = head.output_of(whole), head.labels_of(batch)
+    weights = head.weights(whole, batch)
+    if isinstance(labels, Mapping) and len(labels) == 1:
+        (labels,) = labels.values()
     if not isinstance(labels, Tensor):
-        raise ConfigError("this metric needs labels. Name them with TrainingConfig(labels=...).")
+        raise ConfigError(
+            "this metric needs one tensor of labels. Name a column with TrainingConfig(labels=...) "
+            "or return one from collate; for several outputs give labels and loss as dicts."
+        )
     if classifies and head.takes_classes and labels.shape == output.shape:
         labels = labels.argmax(dim=1)
     if same_shape(output, labels) or classifies is False:
@@ -127,8 +139,7 @@ def _elements(
 
 
 def _spread(weights: Tensor, units: torch.Size, head: Head) -> Tensor:
-    while weights.ndim > len(units) and weights.shape[-1] == 1:
-        weights = weights.squeeze(-1)
+    weights = narrowed(weights, len(units))
     if weights.shape != units[: weights.ndim]:
         raise DataError(
             f"the mask of {head.labels.title} has the shape {list(weights.shape)}, but the labels "

@@ -53,10 +53,9 @@ class Counts(Sums):
         hits, called, true = (self.sums[key] for key in ("hits", "called", "true"))
         base = {"precision": called, "recall": true, "f1": (called + true) / 2}[name]
         scores = hits / np.where(base > 0, base, 1)
-        present = called + true > 0
-        if len(hits) == 2 and not self.sums["flags"]:
-            return float(scores[1])
-        return float(scores[present].mean()) if present.any() else 0.0
+        if self.sums["flags"]:
+            return float(scores.mean())
+        return float(scores[1] if len(hits) == 2 else scores[called + true > 0].mean())
 
 
 class Confusion(Sums):
