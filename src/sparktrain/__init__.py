@@ -5,6 +5,9 @@ from sparktrain.cluster import Cluster
 from sparktrain.config import Input, TrainingConfig
 from sparktrain.errors import ConfigError, DataError, SparkTrainError, TrainingError
 from sparktrain.inference import evaluate, predict
+from sparktrain.listeners.gradient_norms import GradientNormListener, GradientNorms
+from sparktrain.listeners.score import ScoreListener
+from sparktrain.listeners.trackers import MLflowListener, TensorBoardListener
 from sparktrain.records import STOP, Progress, Reason, Run, Score, Update
 from sparktrain.stopping.conditions import (
     InvalidLoss,

@@ -1,0 +1,184 @@
+"""Applying a model to a DataFrame, and scoring it there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyspark.sql import DataFrame
+from torch import nn
+
+from sparktrain import checks
+from sparktrain.config import Input, Sources, TrainingConfig, check_sources
+from sparktrain.data.plan import Role, TablePlan, float_type, plan_table, sources_of
+from sparktrain.errors import ConfigError, DataError
+from sparktrain.spark import shipping
+from sparktrain.spark.columns import Columns, check_frame
+from sparktrain.spark.evaluation import score_frame
+from sparktrain.spark.prediction import with_predictions
+from sparktrain.worker.forward import check_arguments
+from sparktrain.worker.metrics.custom import is_torchmetric
+from sparktrain.worker.metrics.names import check_metrics
+from sparktrain.worker.models import private_copy
+from sparktrain.worker.objective import losses_by_head
+from sparktrain.worker.prediction import Prediction
+from sparktrain.worker.task import Task
+
+_BATCH_SIZE = 256
+_DEVICES = ("auto", "cpu", "cuda")
+
+
+def predict(
+    model: nn.Module,
+    df: DataFrame,
+    config: TrainingConfig | None = None,
+    *,
+    features: Sources | None = None,
+    output_col: str = "prediction",
+    loss_col: str | None = None,
+    outputs: Sequence[str | int] | None = None,
+    batch_size: int | None = None,
+    device: str = "auto",
+) -> DataFrame:
+    """Add the model's raw output to each row, lazily. Works on a streaming DataFrame too.
+
+    Args:
+        config: Supplies the features, masks, `collate` and precision, and for `loss_col` the loss.
+        features: As in `TrainingConfig`; replaces the config's.
+        output_col: Gets the row's output as a flat array, or a struct of those for several
+            outputs. An output whose labels are padded gets an array for each real step.
+        loss_col: Gets the row's loss, without its row weight.
+        outputs: The outputs to return, by name or position. Default: the keys of the config's
+            loss dict, or else the main output.
+        batch_size: Rows for each call of the model. Default: the config's, or 256.
+        device: "cpu", "cuda", or "auto" for the GPU that Spark assigned, if any.
+    """
+    check_frame("df", df, may_stream=True)
+    checks.require(
+        isinstance(config, TrainingConfig | None), "config", config, "an st.TrainingConfig"
+    )
+    checks.whole("batch_size", batch_size, optional=True)
+    checks.one_of("device", device, _DEVICES)
+    _check_new_columns(df, output_col, loss_col)
+    if config is None and loss_col is not None:
+        raise ConfigError(f"loss_col={loss_col!r} needs a loss and labels. Pass the config too.")
+    model, columns = private_copy(model), Columns(df)
+    sources = _prediction_sources(columns, config, features, loss_col is not None)
+    job = Prediction(
+        model,
+        _plan(model, columns, sources, config),
+        _wanted_outputs(config, outputs),
+        batch_size or (config.batch_size if config else _BATCH_SIZE),
+        config.precision if config else None,
+        _for_scoring(config) if config and loss_col else None,
+        device,
+    )
+    parts = {"the model": model, "collate": job.plan.collate, "the loss": job.loss_config}
+    return with_predictions(
+        df, job, shipping.send(df.sparkSession, job, parts), output_col, loss_col
+    )
+
+
+def evaluate(
+    model: nn.Module,
+    df: DataFrame,
+    config: TrainingConfig,
+    metrics: Sequence[Any] | Mapping[str, Any] = ("loss",),
+    *,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Score a model on all rows, as validation does.
+
+    Args:
+        metrics: Metrics' names and torchmetrics metrics, or a dict of these by the keys to return.
+            Besides the scores' names there is "confusion_matrix".
+        device: "cpu", "cuda", or "auto" for the GPU that Spark assigned, if any.
+    """
+    check_frame("df", df)
+    checks.require(isinstance(config, TrainingConfig), "config", config, "an st.TrainingConfig")
+    checks.one_of("device", device, _DEVICES)
+    named = _by_key(metrics)
+    check_metrics("metrics", named, config)
+    model = private_copy(model)
+    plan = _plan(model, Columns(df), sources_of(config), config)
+    task = Task(model, _for_scoring(config), plan, named, (), device)
+    cargo = shipping.send(df.sparkSession, task, {"the model": model, **vars(task.config), **named})
+    try:
+        scores = score_frame(df, task, cargo)
+    finally:
+        cargo.release()
+    if scores is None or not scores.rows:
+        raise DataError(
+            "the DataFrame is empty, so it has no score. Check the filters that made it."
+        )
+    return scores.compute()
+
+
+def _plan(
+    model: nn.Module,
+    columns: Columns,
+    sources: Mapping[Role, Sources | None],
+    config: TrainingConfig | None,
+) -> TablePlan:
+    plan = plan_table(
+        sources, config.collate if config else None, columns.type_of, float_type(model)
+    )
+    check_arguments(model, plan)
+    return plan
+
+
+def _for_scoring(config: TrainingConfig) -> TrainingConfig:
+    return replace(config, schedule=None)
+
+
+def _by_key(metrics: Any) -> dict[str, Any]:
+    if isinstance(metrics, Mapping) and metrics:
+        return dict(metrics)
+    listed = [metrics] if isinstance(metrics, str) or is_torchmetric(metrics) else metrics
+    usable = isinstance(listed, list | tuple) and len(listed) > 0
+    checks.require(usable, "metrics", metrics, "a list such as ['loss', 'accuracy']")
+    keys = [metric if isinstance(metric, str) else type(metric).__name__ for metric in listed]
+    checks.require(len(set(keys)) == len(keys), "metrics", keys, "a dict, to tell them apart")
+    return dict(zip(keys, listed, strict=True))
+
+
+def _check_new_columns(df: DataFrame, output_col: str, loss_col: str | None) -> None:
+    taken = [name.lower() for name in df.columns]
+    new = {"output_col": output_col} | ({} if loss_col is None else {"loss_col": loss_col})
+    for setting, name in new.items():
+        is_new = isinstance(name, str) and name and name.lower() not in taken
+        checks.require(is_new, setting, name, "a name that no other column has")
+        taken.append(name.lower())
+
+
+def _prediction_sources(
+    columns: Columns, config: TrainingConfig | None, features: Sources | None, with_loss: bool
+) -> dict[Role, Sources | None]:
+    if features is not None or config is None:
+        check_sources("features", features)
+    if config is None:
+        return {"feature": features}
+    sources = sources_of(config) | {"feature": features or config.features, "weight": None}
+    if with_loss:
+        return sources
+    # collate may use the labels, so it gets them where the table has them.
+    has_labels = config.collate and all(name in columns for name in _names(config.labels))
+    return sources | {"label": config.labels if has_labels else None, "label_mask": None}
+
+
+def _names(sources: Sources | None) -> list[str]:
+    if isinstance(sources, Mapping):
+        return [name for source in sources.values() for name in _names(source)]
+    if isinstance(sources, Input):
+        return list(sources.columns)
+    return [sources] if isinstance(sources, str) else list(sources or ())
+
+
+def _wanted_outputs(config: TrainingConfig | None, outputs: Any) -> dict[Any, bool]:
+    """Each output's name, and whether it has one value for each step of a padded sequence."""
+    if outputs is not None:
+        usable = isinstance(outputs, list | tuple) and len(outputs) > 0
+        checks.require(usable, "outputs", outputs, "a list of output names or positions")
+    labels: Any = config.labels if config else None
+    labels = labels if isinstance(labels, Mapping) else {None: labels}
+    heads = outputs or (losses_by_head(config) if config else [None])
+    return {head: getattr(labels.get(head), "pad", None) is not None for head in heads}

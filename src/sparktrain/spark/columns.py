@@ -1,0 +1,104 @@
+"""Finding the columns that a config names in a DataFrame."""
+
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import DataType, StructField, StructType, UserDefinedType
+
+from sparktrain import checks, private_apis
+from sparktrain.data.plan import TablePlan
+from sparktrain.errors import ConfigError, DataError
+
+
+def check_frame(name: str, frame: Any, may_stream: bool = False) -> None:
+    classes = {(c.__module__.split(".")[:2][-1], c.__name__) for c in type(frame).mro()}
+    if ("sql", "DataFrame") not in classes:
+        remedy = "spark.createDataFrame(...)"
+        if any(class_name == "RDD" for _, class_name in classes):
+            remedy = "rdd.toDF(['features', 'label'])"
+        elif hasattr(frame, "to_spark"):
+            remedy = "its to_spark()"
+        raise ConfigError(
+            f"{name} is a {type(frame).__module__.partition('.')[0]} {type(frame).__name__}, but "
+            f"must be a Spark DataFrame. Convert it with {remedy}."
+        )
+    if not may_stream and frame.isStreaming:
+        raise ConfigError(f"{name} is a stream, which has no end. Use spark.read, or foreachBatch.")
+
+
+def quoted(name: str) -> Column:
+    return F.col("`" + name.replace("`", "``") + "`")
+
+
+class Columns:
+    """A name is a column as it is spelled, or else a path into structs, such as "user.age"."""
+
+    def __init__(self, frame: DataFrame, title: str = "the DataFrame") -> None:
+        self._schema, self._title = frame.schema, title
+
+    def __contains__(self, name: str) -> bool:
+        return self._path(self._schema, name) is not None
+
+    def find(self, name: str) -> tuple[Column, DataType]:
+        path = self._path(self._schema, name)
+        if path is None:
+            known = _names(self._schema)
+            raise DataError(
+                f"{self._title} has no column {name!r}.{checks.near_misses(name, known)} "
+                f"Its columns are {checks.some_of(self._schema.names)}."
+            )
+        column = quoted(path[0].name)
+        for field in path[1:]:
+            column = column.getField(field.name)
+        if isinstance(path[-1].dataType, UserDefinedType):
+            return F.unwrap_udt(column), path[-1].dataType.sqlType()
+        return column, path[-1].dataType
+
+    def type_of(self, name: str) -> pa.DataType:
+        spark_type = self.find(name)[1]
+        try:
+            return private_apis.arrow_type(spark_type)
+        except TypeError as error:
+            raise DataError(
+                f"column {name!r} is {spark_type.simpleString()}, which Spark cannot send to "
+                "Python. Cast it first."
+            ) from error
+
+    def selected(self, plan: TablePlan) -> list[Column]:
+        """Under plain names, because a dot in a name breaks Spark's Arrow functions."""
+        return [self.find(name)[0].alias(f"c{place}") for place, name in enumerate(plan.columns)]
+
+    def _path(self, struct: StructType, name: str) -> list[StructField] | None:
+        if (field := self._field(struct, name)) is not None:
+            return [field]
+        for cut in (place for place, letter in enumerate(name) if letter == "."):
+            parent = self._field(struct, name[:cut])
+            if parent is not None and isinstance(parent.dataType, StructType):
+                rest = self._path(parent.dataType, name[cut + 1 :])
+                if rest is not None:
+                    return [parent, *rest]
+        return None
+
+    def _field(self, struct: StructType, name: str) -> StructField | None:
+        found = [field for field in struct if field.name == name] or [
+            field
+            for field in struct
+            if name.lower() in (field.name.lower(), f"`{field.name.lower()}`")
+        ]
+        if len(found) > 1:
+            raise DataError(
+                f"{self._title} has {len(found)} columns called {name!r}. Drop or rename all but one."
+            )
+        return found[0] if found else None
+
+
+def _names(struct: StructType) -> list[str]:
+    inner = [
+        f"{field.name}.{name}"
+        for field in struct
+        if isinstance(field.dataType, StructType)
+        for name in _names(field.dataType)
+    ]
+    return [*struct.names, *inner]

@@ -1,0 +1,29 @@
+"""Scoring a DataFrame where its rows are, with no shuffle."""
+
+import torch
+from pyspark.sql import DataFrame
+
+from sparktrain.data.shard import Decoder
+from sparktrain.spark import tasks
+from sparktrain.spark.columns import Columns
+from sparktrain.spark.gathering import Reduction, gather
+from sparktrain.spark.shipping import Cargo, on_executor
+from sparktrain.spark.tables import arrays_of
+from sparktrain.worker import failure
+from sparktrain.worker.loading import objective_for
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import Task
+
+
+def score_frame(frame: DataFrame, task: Task, cargo: Cargo) -> Scores | None:
+    answers = frame.select(*Columns(frame).selected(task.plan)).mapInArrow(
+        on_executor(tasks.answer, cargo, _score_partition), tasks.PARCELS
+    )
+    return gather(answers, None, Reduction(Scores.merge, 0), "evaluate", failure.WHILE_SCORING)
+
+
+def _score_partition(batches: tasks.Batches, task: Task, device: torch.device) -> Scores:
+    decoder = Decoder(task.plan)
+    shards = (decoder.in_memory(arrays_of(batch, task.plan)) for batch in batches if len(batch))
+    each = (batch for shard in shards for batch in shard.in_order(task.config.batch_size))
+    return Scores(task.metrics).observe(objective_for(task, device), each)

@@ -1,0 +1,104 @@
+"""A worker's rows packed into numbered blocks, which Spark caches and a round picks from."""
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from sparktrain.data.order import Batching, EpochOrder
+from sparktrain.data.shard import Decoder
+from sparktrain.data.summary import ShardSummary
+from sparktrain.errors import DataError
+from sparktrain.spark import pickling, tasks
+from sparktrain.spark.shipping import Cargo
+from sparktrain.spark.tables import arrays_of, by_side
+from sparktrain.worker.failure import Failure
+from sparktrain.worker.loading import objective_for, try_rows
+from sparktrain.worker.task import RoundOrder, Task
+
+# Training blocks count from 0. Each worker's last row is its summary, or its failure.
+SUMMARY, VALIDATION = -1, -2
+
+
+def pack(batches: tasks.Batches, cargo: Cargo, block_rows: int) -> tasks.Batches:
+    number = tasks.context().partitionId()
+    outcome: ShardSummary | Failure
+    try:
+        task, summary = tasks.unpack(cargo), ShardSummary()
+        with tasks.on_device(tasks.own_device(task.device)) as device:
+            for block, rows in _cut(_checked(batches, task, device, summary), block_rows):
+                yield tasks.parcel(number, block, _packed(rows))
+        outcome = summary
+    except Exception as error:
+        outcome = Failure.of(error, number)
+    tasks.drain(batches)
+    yield tasks.parcel(number, SUMMARY, pickling.dumps(outcome))
+
+
+def _checked(
+    batches: tasks.Batches, task: Task, device: torch.device, summary: ShardSummary
+) -> Iterator[tuple[bool, pa.RecordBatch]]:
+    """Bad rows are refused now, rather than in some later round."""
+    objective, decoder = objective_for(task, device), Decoder(task.plan, summary.shapes)
+    for is_validation, rows in by_side(batches):
+        arrays = arrays_of(rows, task.plan)
+        table = summary.validation if is_validation else summary.training
+        table.observe(len(rows), decoder.decode(arrays))
+        try_rows(task, objective, decoder.in_memory(arrays))
+        yield is_validation, rows
+
+
+def _cut(
+    pieces: Iterable[tuple[bool, pa.RecordBatch]], block_rows: int
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """A block may come in several pieces, each of a few megabytes at most."""
+    done = 0
+    for is_validation, rows in pieces:
+        most = max(1, len(rows) * tasks.PART_BYTES // max(1, rows.nbytes))
+        while len(rows):
+            piece = rows.slice(
+                0, most if is_validation else min(most, block_rows - done % block_rows)
+            )
+            yield VALIDATION if is_validation else done // block_rows, piece
+            rows, done = rows.slice(len(piece)), done + len(piece)
+
+
+def _packed(rows: pa.RecordBatch) -> bytes:
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), rows.schema) as writer:
+        writer.write_batch(rows)
+    return sink.getvalue().to_pybytes()
+
+
+def unpacked(
+    batches: tasks.Batches, expected: ShardSummary
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for _, block, payload in tasks.rows_of(batches):
+        if block != SUMMARY:
+            yield block, pa.ipc.open_stream(payload).read_next_batch()
+            continue
+        found = pickle.loads(payload)
+        if isinstance(found, Failure):
+            found.throw("while it read its rows again")
+        if not found.training.matches(expected.training):
+            raise DataError(
+                "Spark lost a worker's cached rows, and the DataFrame gave other rows when it was "
+                "computed again. Write it to a table, or checkpoint it, before the fit."
+            )
+
+
+def round_filter(order: RoundOrder, batching: Batching, sizes: Sequence[int]) -> str:
+    """An SQL condition for the blocks of a round. Spark skips cached data by ranges, not sets."""
+    wanted = [np.array([SUMMARY])]
+    for rows in set(sizes):
+        last_step = min(order.steps.stop, batching.steps(rows)) - 1
+        if last_step < order.steps.start:
+            continue
+        epoch = EpochOrder(batching, rows, order.epoch, worker=0)
+        last_window = (batching.bounds(rows, last_step)[1] - 1) // batching.window_rows
+        for window in range(epoch.window_of(order.steps.start), last_window + 1):
+            wanted.append(epoch.ranges(window)[0] // batching.block_rows)
+    blocks = np.unique(np.concatenate(wanted))
+    runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)
+    return " OR ".join(f"(part >= {run[0]} AND part <= {run[-1]})" for run in runs)

@@ -1,0 +1,151 @@
+"""The engine that runs anywhere: each round is an ordinary Spark job."""
+
+import contextlib
+import copy
+import pickle
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sparktrain.data.order import Batching
+from sparktrain.data.summary import ShardSummary
+from sparktrain.spark import pickling, session, tasks
+from sparktrain.spark.background import Background
+from sparktrain.spark.gathering import Reduction, gather
+from sparktrain.spark.jobs import blocks, worker
+from sparktrain.spark.shipping import Cargo, on_executor
+from sparktrain.spark.tables import Tables
+from sparktrain.updates.replica import Snapshot, Tensors
+from sparktrain.worker import failure
+from sparktrain.worker.hooks import Hooks
+from sparktrain.worker.learner import Learner
+from sparktrain.worker.loading import objective_for
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import RoundOrder, Setup, Task, WorkerReport
+
+_PLAN_CACHE = "spark.connect.session.planCache.enabled"
+_SMALL_BYTES = 2**21
+_ONLY_SUMMARY = f"part = {blocks.SUMMARY}"
+
+
+class JobsEngine:
+    """The driver holds the one lasting replica, and applies each round's result to it."""
+
+    name = "jobs"
+
+    def __init__(self, tables: Tables, task: Task, cargo: Cargo, workers: int) -> None:
+        self._tables, self._task, self._cargo, self._workers = tables, task, cargo, workers
+        self._spark = tables.spark
+        self._resources = contextlib.ExitStack()
+        self._listening: dict[int, bytes] = {}
+
+    def load(self, batching: Batching) -> list[ShardSummary]:
+        spark, view = self._spark, f"sparktrain_{uuid.uuid4().hex}"
+        if session.is_connect(spark):
+            # The server would keep each round's weights along with its plan.
+            self._resources.callback(
+                spark.conf.set, _PLAN_CACHE, spark.conf.get(_PLAN_CACHE, "true")
+            )
+            spark.conf.set(_PLAN_CACHE, "false")
+        packed = self._tables.dealt(self._workers).mapInArrow(
+            on_executor(blocks.pack, self._cargo, batching.block_rows), tasks.PARCELS
+        )
+        # Through a view, Connect neither sends nor analyses the source again in each round.
+        packed.createTempView(view)
+        self._resources.callback(spark.catalog.dropTempView, view)
+        self._blocks = spark.table(view).persist()
+        self._resources.callback(self._blocks.unpersist)
+        rows = Background(
+            spark, "load the rows", self._blocks.where(_ONLY_SUMMARY).collect
+        ).result()
+        self._shards = [pickle.loads(row.payload) for row in sorted(rows)]
+        for shard in self._shards:
+            if isinstance(shard, failure.Failure):
+                shard.throw(failure.BEFORE_TRAINING)
+        return self._shards
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        config = replace(self._task.config, compile=False)
+        own = replace(
+            self._task, model=copy.deepcopy(self._task.model), config=config, listeners=()
+        )
+        self._setup = setup
+        self._learner = Learner(own, setup, objective_for(own, torch.device("cpu")), 0)
+        self._learner.replica.restore(snapshot)
+        self._snapshot = self._learner.replica.snapshot()
+
+    def round(self, order: RoundOrder) -> list[WorkerReport]:
+        strategy, before = self._setup.strategy, self._snapshot.weights
+        sizes = [shard.training.rows for shard in self._shards]
+        # An update, and up to three tensors of optimizer state for each parameter.
+        copies = 4 if self._learner.replica.state_drifts else 1
+        size = copies * self._learner.replica.flat.start.nbytes + _SMALL_BYTES
+        size += sum(buffer.nbytes for buffer in self._learner.replica.buffers.start.values())
+        reduction = Reduction(
+            worker.Outcome.join, size, partial(worker.Outcome.merged, strategy=strategy)
+        )
+        wanted = blocks.round_filter(order, self._setup.batching, sizes)
+        outcome = self._run(wanted, worker.take_round, self._briefing(), reduction, order)
+        self._listening = outcome.listening
+        valid = self._learner.finish(order, outcome.update).valid
+        self._snapshot = self._learner.replica.snapshot()
+        if strategy.update == "gradient" and Hooks(self._task.listeners):
+            applied = valid and outcome.update.values is not None
+            self._finish_hooks(order, outcome.reports, before if applied else None)
+        return [replace(report, valid=valid) for report in outcome.reports]
+
+    def score(self) -> tuple[Scores, list[float]]:
+        reduction = Reduction(worker.join_scores, _SMALL_BYTES)
+        return self._run("part < 0", worker.score, (self.weights(), self._shards), reduction)
+
+    def weights(self) -> Tensors:
+        return self._snapshot.weights
+
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _briefing(self) -> worker.Briefing:
+        # Workers step their optimizer only for delta updates, and never the outer one.
+        steps_locally = self._setup.strategy.update == "delta"
+        needed = Snapshot(self._snapshot.weights, self._snapshot.optimizer if steps_locally else {})
+        return worker.Briefing(self._setup, self._shards, needed, self._listening)
+
+    def _finish_hooks(
+        self, order: RoundOrder, reports: list[WorkerReport], before: Tensors | None
+    ) -> None:
+        names, after = self._learner.replica.named, self._snapshot.weights
+        updates = before and {name: after[name] - before[name] for name in names}
+        reduction = Reduction(worker.Outcome.join, _SMALL_BYTES)
+        late = self._run(
+            _ONLY_SUMMARY, worker.finish_hooks, (self._briefing(), updates), reduction, order
+        )
+        self._listening = late.listening
+        for report, addition in zip(reports, late.reports, strict=True):
+            report.records += addition.records
+
+    def _run(
+        self,
+        wanted: str,
+        work: Callable[..., Any],
+        sent: Any,
+        reduction: Reduction,
+        *order: RoundOrder,
+    ) -> Any:
+        """One job in which each worker gets the blocks that are `wanted`, and `sent`."""
+        cargo = Cargo(self._spark, pickling.dumps_with_code(sent), passing=True)
+        try:
+            answers = self._blocks.where(wanted).mapInArrow(
+                on_executor(tasks.answer, self._cargo, work, cargo, *order), tasks.PARCELS
+            )
+            purpose = f"run round {order[0].round}" if order else "score"
+            when = failure.in_round(order[0].round) if order else failure.WHILE_SCORING
+            return gather(answers, self._workers, reduction, purpose, when)
+        finally:
+            cargo.release()

@@ -1,0 +1,92 @@
+"""Adding a model's outputs to a DataFrame, lazily."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import torch
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import ArrayType, DataType, DoubleType, FloatType, StructField, StructType
+
+from sparktrain import private_apis
+from sparktrain.spark import tasks
+from sparktrain.spark.columns import Columns
+from sparktrain.spark.shipping import Cargo, on_executor
+from sparktrain.worker.prediction import Prediction, Predictor
+
+_KEPT_MODELS = 2
+_loaded: dict[str, tuple[Prediction, Predictor, torch.device]] = {}
+
+
+def with_predictions(
+    frame: DataFrame, job: Prediction, cargo: Cargo, output_col: str, loss_col: str | None
+) -> DataFrame:
+    key = uuid.uuid4().hex
+    name, inputs = f"sparktrain_{key}", F.struct(*Columns(frame).selected(job.plan))
+    returned = _returned_type(job)
+    arguments = (cargo, key, private_apis.arrow_type(returned))
+    if hasattr(F, "arrow_udf"):
+        function = on_executor(_predict, *arguments)
+        # Spark reads the kind of UDF from these.
+        function.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
+        frame = frame.withColumn(name, F.arrow_udf(function, returned)(inputs))
+    else:
+        frame = _through_batches(frame.withColumn(name, inputs), returned, arguments)
+    outputs = [F.col(name)[f"o{place}"].alias(str(head)) for place, head in enumerate(job.outputs)]
+    frame = frame.withColumn(output_col, outputs[0] if None in job.outputs else F.struct(*outputs))
+    if loss_col is not None:
+        frame = frame.withColumn(loss_col, F.col(name)["loss"])
+    return frame.drop(name)
+
+
+def _returned_type(job: Prediction) -> StructType:
+    numbers: DataType = ArrayType(DoubleType() if job.dtype == torch.float64 else FloatType())
+    fields = [
+        StructField(f"o{place}", ArrayType(numbers) if has_steps else numbers)
+        for place, has_steps in enumerate(job.outputs.values())
+    ]
+    return StructType(fields + [StructField("loss", DoubleType())] * (job.loss_config is not None))
+
+
+def _through_batches(
+    frame: DataFrame, returned: StructType, arguments: tuple[Any, ...]
+) -> DataFrame:
+    """Before Spark 4.1 there is no Arrow UDF, so the other columns pass through Python too."""
+    names = frame.columns
+    plain = frame.toDF(*(f"c{place}" for place in range(len(names))))
+    schema = StructType([*plain.schema.fields[:-1], StructField("returned", returned)])
+    return plain.mapInArrow(on_executor(_predict_last_column, *arguments), schema).toDF(*names)
+
+
+def _predict_last_column(batches: tasks.Batches, *arguments: Any) -> tasks.Batches:
+    for batch in batches:
+        (returned,) = _predict(iter(batch.columns[-1:]), *arguments)
+        names = [*batch.schema.names[:-1], "returned"]
+        yield pa.record_batch([*batch.columns[:-1], returned], names=names)
+
+
+def _predict(
+    inputs: Iterator[pa.StructArray], cargo: Cargo, key: str, returned: pa.StructType
+) -> Iterator[pa.StructArray]:
+    for rows in inputs:
+        if not len(rows):
+            yield pa.array([], returned)
+            continue
+        job, predictor, device = _predictor(cargo, key)
+        with tasks.on_device(device):
+            columns = predictor.predict(dict(zip(job.plan.columns, rows.flatten(), strict=True)))
+        typed = [column.cast(field.type) for column, field in zip(columns, returned, strict=True)]
+        yield pa.StructArray.from_arrays(typed, fields=list(returned))
+
+
+def _predictor(cargo: Cargo, key: str) -> tuple[Prediction, Predictor, torch.device]:
+    """Loaded once a Python worker, unless Spark hands that worker another GPU."""
+    if key not in _loaded or _loaded[key][2] != tasks.own_device(_loaded[key][0].device):
+        job = tasks.unpack(cargo)
+        device = tasks.own_device(job.device)
+        _loaded[key] = (job, Predictor(job, device), device)
+        for oldest in list(_loaded)[:-_KEPT_MODELS]:
+            del _loaded[oldest]
+    return _loaded[key]

@@ -1,0 +1,50 @@
+"""A quick look before the long job: a few rows through the model, on an executor."""
+
+import re
+
+import torch
+
+from sparktrain import private_apis
+from sparktrain.data.shard import Decoder
+from sparktrain.log import log
+from sparktrain.spark import tasks
+from sparktrain.spark.background import Background
+from sparktrain.spark.shipping import Cargo, on_executor
+from sparktrain.spark.tables import Tables, arrays_of
+from sparktrain.worker import failure
+from sparktrain.worker.loading import objective_for, try_rows
+from sparktrain.worker.task import Task
+
+_PATIENCE_SECONDS = 30
+_DECODED_ROWS = 256
+# Behind these, even the first row costs a pass over the source.
+_WHOLE_PASS = re.compile(r"Exchange|InMemoryTableScan|TakeOrdered|CollectLimit")
+
+
+def probe(tables: Tables, cargo: Cargo, most_rows: int) -> int | None:
+    """The table's rows, counted up to `most_rows`; None if looking would not be quick."""
+    if _WHOLE_PASS.search(private_apis.physical_plan(tables.sample)):
+        return None
+    head = tables.sample.coalesce(1).limit(max(most_rows, _DECODED_ROWS))
+    answers = head.mapInArrow(on_executor(tasks.answer, cargo, _try_head), tasks.PARCELS)
+    job = Background(tables.spark, "try a batch", answers.collect)
+    if not job.wait(_PATIENCE_SECONDS):
+        job.cancel()
+        log.info("the first rows are slow to come, so the model is tried on them while loading")
+        return None
+    rows = next(tasks.opened(job.result()), 0)
+    if isinstance(rows, failure.Failure):
+        rows.throw(failure.BEFORE_TRAINING)
+    return rows
+
+
+def _try_head(batches: tasks.Batches, task: Task, device: torch.device) -> int:
+    rows = 0
+    for batch in batches:
+        head = batch.slice(0, _DECODED_ROWS)
+        # Where the first rows are null, later ones must tell an array's length.
+        if not rows and len(head) and all(c.null_count < len(head) for c in head.columns):
+            shard = Decoder(task.plan).in_memory(arrays_of(head, task.plan))
+            try_rows(task, objective_for(task, device), shard)
+        rows += len(batch)
+    return rows

@@ -1,0 +1,175 @@
+"""One barrier job and the links to its workers. It lasts until the first loss."""
+
+import ipaddress
+import queue
+import selectors
+import time
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from sparktrain.cluster import Cluster
+from sparktrain.errors import TrainingError
+from sparktrain.spark import pickling, tasks
+from sparktrain.spark.background import Background, gist
+from sparktrain.spark.resident.door import Door
+from sparktrain.spark.resident.link import Link, LinkLost
+from sparktrain.spark.resident.store import Noticeboard
+
+_POLL_SECONDS = 0.2
+# After one worker reports a broken exchange, how long the one that broke it has to say why.
+_GRACE_SECONDS = 2
+
+
+class WorkerLost(Exception):
+    """A fault of the cluster, which another try may not meet."""
+
+
+class ExchangeBroken(WorkerLost):
+    """All workers answer the driver, but not each other."""
+
+
+class CannotStart(TrainingError):
+    """The cluster does not let the workers start or meet."""
+
+
+class NoRows(Exception):
+    """The job ended without running the workers."""
+
+
+class Crew:
+    def __init__(self, stage: DataFrame, door: Door, cluster: Cluster, workers: int) -> None:
+        self._door, self._cluster, self._workers = door, cluster, workers
+        self._links: dict[int, Link] = {}
+        self._selector = selectors.DefaultSelector()
+        self._board = Noticeboard()
+        # Under count(), Spark would rerun a failed barrier stage in silence.
+        self._job = Background(stage.sparkSession, "run the workers", stage.collect)
+
+    def assemble(self) -> None:
+        """Wait until every worker has called in. The clock stops while the source is computed."""
+        waiting_since = time.monotonic()
+        while len(self._links) < self._workers:
+            try:
+                job, worker, link = self._door.arrivals.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                self._check_job()
+                if not self._links and self._job.has_running_tasks():
+                    waiting_since = time.monotonic()
+                self._check_patience(time.monotonic() - waiting_since)
+                continue
+            if job != self._job.name or worker in self._links:
+                link.close()
+                continue
+            link.set_timeout(self._cluster.heartbeat_timeout)
+            self._links[worker] = link
+            self._selector.register(link, selectors.EVENT_READ, worker)
+
+    def reachable(self, addresses: list[str]) -> list[str]:
+        """A worker on the driver's host may have come by loopback, which others cannot use."""
+        is_local = [ipaddress.ip_address(address).is_loopback for address in addresses]
+        if all(is_local):
+            return addresses
+        driver = self._links[is_local.index(False)].own_address
+        return [driver if local else own for own, local in zip(addresses, is_local, strict=True)]
+
+    def ask(self, command: bytes, when: str, timeout: float | None = None) -> list[Any]:
+        """Every worker's reply to a pickled command."""
+        for link in self._links.values():
+            try:
+                link.send_pickled(command)
+            except LinkLost:
+                break  # Its last words, or their absence, are read below.
+        replies: dict[int, Any] = {}
+        began = checked = time.monotonic()
+        heard = dict.fromkeys(self._links, began)
+        broken: tuple[float, str] | None = None
+        while len(replies) < self._workers:
+            for key, _ in self._selector.select(_POLL_SECONDS):
+                if (complaint := self._read(key.data, replies, when)) and broken is None:
+                    broken = (time.monotonic(), complaint)
+                heard[key.data] = time.monotonic()
+            if (now := time.monotonic()) - checked < _POLL_SECONDS:
+                continue
+            checked = now
+            self._check_job()
+            self._check_heartbeats({w: now - t for w, t in heard.items() if w not in replies})
+            if broken is not None and now - broken[0] > _GRACE_SECONDS:
+                break
+            if timeout is not None and now - began > timeout:
+                raise ExchangeBroken(f"no answer within {timeout:g} s")
+        if broken is not None:
+            raise ExchangeBroken(broken[1])
+        return [replies[worker] for worker in range(self._workers)]
+
+    def close(self) -> None:
+        self._selector.close()
+        for link in self._links.values():
+            link.close()
+        # Workers that end by themselves stay warm for the next job; cancelled ones are killed.
+        if not (self._links and self._job.wait(_GRACE_SECONDS)):
+            self._job.cancel()
+
+    def _read(self, worker: int, replies: dict[int, Any], when: str) -> str | None:
+        """Handle one message. Returns a worker's complaint about its peers."""
+        link = self._links[worker]
+        try:
+            kind, *content = link.receive()
+            if kind == "set":
+                self._board.set(*content)
+            elif kind == "get":
+                self._board.get(content[0], link)
+        except LinkLost as error:
+            self._job.wait(_POLL_SECONDS)
+            self._check_job()
+            raise WorkerLost(f"worker {worker} is gone ({error})") from error
+        if kind == "failed":
+            content[0].throw(when)
+        if kind in ("done", "peer lost"):
+            replies[worker] = content[0]
+        if kind != "peer lost":
+            return None
+        self._selector.unregister(link)
+        return f"worker {worker} lost its peers ({content[0]})"
+
+    def _check_heartbeats(self, silences: dict[int, float]) -> None:
+        readable = {key.data for key, _ in self._selector.select(0)}
+        for worker, seconds in silences.items():
+            if seconds > self._cluster.heartbeat_timeout and worker not in readable:
+                raise WorkerLost(f"worker {worker} was silent for {seconds:.0f} s")
+
+    def _check_patience(self, seconds: float) -> None:
+        if seconds <= self._cluster.startup_timeout:
+            return
+        if self._links:
+            absent = [worker for worker in range(self._workers) if worker not in self._links]
+            raise CannotStart(
+                f"the workers {absent} did not call the driver at {self._address} within "
+                f"{seconds:.0f} s. Check their executors, or use engine='jobs'."
+            )
+        raise CannotStart(
+            f"{self._workers} task slots were not free at once within {seconds:.0f} s. Use fewer "
+            "workers, a longer Cluster(startup_timeout=), or engine='jobs'."
+        )
+
+    def _check_job(self) -> None:
+        """While the workers are needed, any end of their job is bad news."""
+        if not self._job.wait(0):
+            return
+        words = "" if self._job.error is None else gist(self._job.error)
+        if "barrier" in words.lower() and "torch is not installed" not in words:
+            raise WorkerLost(words[:1000])
+        for complaint in tasks.opened(self._job.result()):
+            raise CannotStart(
+                f"workers cannot reach the driver at {self._address} ({complaint}). Open a port and "
+                "name it in Cluster(port=), or use engine='jobs'."
+            )
+        raise WorkerLost("the workers ended early") if self._links else NoRows()
+
+    @property
+    def _address(self) -> str:
+        return "{}:{}".format(*self._door.address)
+
+
+def command(name: str, *arguments: Any) -> bytes:
+    return pickling.dumps((name, *arguments))

@@ -1,0 +1,176 @@
+"""The fast engine: one barrier stage holds the workers, which exchange among themselves."""
+
+import contextlib
+from functools import reduce
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from sparktrain.cluster import Cluster
+from sparktrain.data.order import Batching
+from sparktrain.data.summary import ShardSummary
+from sparktrain.engine import Regrouped
+from sparktrain.errors import TrainingError
+from sparktrain.log import log
+from sparktrain.spark import pickling, session, tasks
+from sparktrain.spark.resident import slots, worker
+from sparktrain.spark.resident.crew import (
+    CannotStart,
+    Crew,
+    ExchangeBroken,
+    NoRows,
+    WorkerLost,
+    command,
+)
+from sparktrain.spark.resident.door import Door
+from sparktrain.spark.shipping import Cargo, on_executor
+from sparktrain.spark.tables import Tables
+from sparktrain.updates.replica import Snapshot, Tensors
+from sparktrain.worker import failure
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import RoundOrder, Setup, WorkerReport
+
+_BETWEEN_ROUNDS = "between rounds"
+
+
+class ResidentEngine:
+    """After a loss, new workers take the last snapshot and replay the rounds since, unseen."""
+
+    name = "resident"
+
+    def __init__(self, tables: Tables, cargo: Cargo, cluster: Cluster, workers: int) -> None:
+        self._tables, self._cargo, self._cluster, self._workers = tables, cargo, cluster, workers
+        self._spark = tables.spark
+        self._fit_resources, self._crew_resources = contextlib.ExitStack(), contextlib.ExitStack()
+        self._crew: Crew | None = None
+        self._stages: dict[int, DataFrame] = {}
+        self._shards: list[ShardSummary] = []
+        self._state: tuple[Setup, Snapshot] | None = None
+        self._orders: list[RoundOrder] = []
+        self._losses = 0
+
+    def load(self, batching: Batching) -> list[ShardSummary]:
+        self._fit_resources.enter_context(slots.reserved(self._spark, self._workers))
+        self._door = Door(self._spark, self._cluster.port)
+        self._fit_resources.callback(self._door.close)
+        while True:
+            try:
+                self._hire()
+                return self._shards
+            except NoRows:
+                return []
+            except ExchangeBroken as error:
+                raise CannotStart(
+                    f"the workers cannot reach each other ({error}). Let executors connect to "
+                    "each other on any port, set GLOO_SOCKET_IFNAME, or use engine='jobs'."
+                ) from error
+            except WorkerLost as error:
+                self._count_loss(error)
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        self._state, self._orders = None, []
+        self._ask(pickling.dumps_with_code(("start", setup, snapshot)), _BETWEEN_ROUNDS)
+        self._state = (setup, snapshot)
+
+    def round(self, order: RoundOrder) -> list[WorkerReport]:
+        reports = self._ask(command("round", order), failure.in_round(order.round))
+        self._orders.append(order)
+        return reports
+
+    def score(self) -> tuple[Scores, list[float]]:
+        scored = self._ask(command("score"), failure.WHILE_SCORING)
+        return reduce(Scores.merge, (scores for scores, _ in scored)), [s for _, s in scored]
+
+    def weights(self) -> Tensors:
+        return self._ask(command("weights"), _BETWEEN_ROUNDS)[0]
+
+    def snapshot(self) -> Snapshot:
+        assert self._state is not None
+        snapshot = self._ask(command("snapshot"), _BETWEEN_ROUNDS)[0]
+        self._state, self._orders, self._losses = (self._state[0], snapshot), [], 0
+        return snapshot
+
+    def close(self) -> None:
+        with self._fit_resources:
+            self._dismiss()
+
+    def _ask(self, message: bytes, when: str) -> list[Any]:
+        while True:
+            try:
+                crew = self._crew or self._recover()
+                self._guard.note(in_user_code=False)
+                replies = crew.ask(message, when)
+                self._guard.note(in_user_code=True)
+                return replies
+            except CannotStart as error:
+                # Spark counts the slots of an executor that is cut off for minutes more.
+                self._workers = max(1, self._workers - 1)
+                self._count_loss(error)
+            except WorkerLost as error:
+                self._count_loss(error)
+            except NoRows:
+                raise TrainingError("the table was empty when it was read again.") from None
+
+    def _count_loss(self, error: Exception) -> None:
+        self._dismiss()
+        self._losses += 1
+        cluster = self._cluster
+        if self._losses > cluster.max_retries:
+            raise TrainingError(
+                f"gave up after {cluster.max_retries} recoveries with no snapshot between them: "
+                f"{error}. Look for crashes or a lack of memory in the executors' logs, or raise "
+                "Cluster(max_retries=)."
+            ) from error
+        log.warning("recovering (%d of %d): %s", self._losses, cluster.max_retries, error)
+        found = session.wait_for_slots(self._spark, self._workers, cluster.startup_timeout)
+        if found < self._workers:
+            log.warning("only %d of %d task slots came back", found, self._workers)
+            self._workers = max(1, found)
+
+    def _recover(self) -> Crew:
+        before, crew = self._shards, self._hire()
+        alike = len(before) == len(self._shards) and all(
+            old.training.matches(new.training)
+            for old, new in zip(before, self._shards, strict=True)
+        )
+        if not alike:
+            raise Regrouped(self._shards)
+        if self._state is not None:
+            crew.ask(pickling.dumps_with_code(("start", *self._state)), _BETWEEN_ROUNDS)
+        for order in self._orders:
+            crew.ask(command("round", order), failure.in_round(order.round))
+        return crew
+
+    def _hire(self) -> Crew:
+        cluster, workers = self._cluster, self._workers
+        crew = Crew(self._stage(), self._door, cluster, workers)
+        self._crew_resources.callback(crew.close)
+        crew.assemble()
+        described = crew.ask(command("describe"), failure.BEFORE_TRAINING)
+        shards, addresses, gpus = map(list, zip(*described, strict=True))
+        if workers > 1:
+            # NCCL refuses two workers on one GPU.
+            use_nccl = None not in gpus and len(set(gpus)) == workers
+            join = command("join", crew.reachable(addresses), use_nccl, cluster.exchange_timeout)
+            crew.ask(join, failure.BEFORE_TRAINING, cluster.startup_timeout)
+        self._guard = slots.DeadlockGuard(self._spark)
+        self._crew_resources.callback(self._guard.close)
+        self._guard.note(in_user_code=True)
+        self._crew, self._shards = crew, shards
+        return crew
+
+    def _stage(self) -> DataFrame:
+        """The same DataFrame on a retry, so that Spark reuses its shuffle files."""
+        if self._workers not in self._stages:
+            beat = min(1.0, self._cluster.heartbeat_timeout / 5)
+            invitation = worker.Invitation(
+                self._door.address, self._door.secret, self._workers, beat
+            )
+            self._stages[self._workers] = self._tables.dealt(self._workers).mapInArrow(
+                on_executor(worker.serve, self._cargo, invitation), tasks.PARCELS, barrier=True
+            )
+        return self._stages[self._workers]
+
+    def _dismiss(self) -> None:
+        self._crew = None
+        self._crew_resources.close()

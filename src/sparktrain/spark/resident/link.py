@@ -1,0 +1,86 @@
+"""The authenticated connection between the driver and one worker."""
+
+import contextlib
+import os
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+from sparktrain.spark import pickling
+
+HANDSHAKE_SECONDS = 10
+
+
+class LinkLost(Exception):
+    """The other end is gone, silent, or does not know the secret."""
+
+
+@contextlib.contextmanager
+def _as_link_lost() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, AuthenticationError, AssertionError) as error:
+        raise LinkLost(str(error) or "the connection was closed") from error
+
+
+class Link:
+    """Nothing is unpickled before both ends have shown that they know the secret."""
+
+    def __init__(self, sock: socket.socket, secret: bytes, on_driver: bool) -> None:
+        self._socket, self._sending = sock, threading.Lock()
+        self._connection = Connection(os.dup(sock.fileno()))
+        steps = (deliver_challenge, answer_challenge)
+        try:
+            with _as_link_lost():
+                sock.settimeout(None)
+                # Otherwise small messages stall for 40 ms.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.own_address: str = sock.getsockname()[0]
+                self.set_timeout(HANDSHAKE_SECONDS)
+                for step in steps if on_driver else reversed(steps):
+                    step(self._connection, secret)
+        except LinkLost:
+            self.close()
+            raise
+
+    @staticmethod
+    def to_driver(address: tuple[str, int], secret: bytes) -> "Link":
+        with _as_link_lost():
+            link = Link(socket.create_connection(address, HANDSHAKE_SECONDS), secret, False)
+        # The driver may spend any time in a listener.
+        link.set_timeout(0)
+        return link
+
+    def set_timeout(self, seconds: float) -> None:
+        """The longest pause within a message; 0 for no limit."""
+        # Python's own time-out would make the socket non-blocking, which Connection cannot use.
+        interval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, interval)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, kind: str, *content: Any) -> None:
+        self.send_pickled(pickling.dumps((kind, *content)))
+
+    def send_pickled(self, message: bytes) -> None:
+        with self._sending, _as_link_lost():
+            self._connection.send_bytes(message)
+
+    def receive(self) -> tuple[Any, ...]:
+        with _as_link_lost():
+            message = self._connection.recv_bytes()
+        return pickle.loads(message)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._sending:
+            self._connection.close()
+        self._socket.close()

@@ -1,0 +1,157 @@
+"""The barrier task: load the rows once, then carry out the driver's commands."""
+
+import contextlib
+import gc
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+import torch.distributed as dist
+from pyspark import BarrierTaskContext
+
+from sparktrain import private_apis
+from sparktrain.data.summary import ShardSummary
+from sparktrain.spark import pickling, tasks
+from sparktrain.spark.resident.link import Link, LinkLost
+from sparktrain.spark.resident.store import LinkStore
+from sparktrain.spark.shipping import Cargo
+from sparktrain.spark.tables import arrays_of, by_side
+from sparktrain.updates.replica import Snapshot, Tensors
+from sparktrain.worker.collective import Group, PeerLost, talking_to_peers
+from sparktrain.worker.failure import Failure
+from sparktrain.worker.holder import Holder
+from sparktrain.worker.metrics.scoring import Scores
+from sparktrain.worker.task import RoundOrder, Setup, Task, WorkerReport
+
+
+@dataclass(frozen=True)
+class Invitation:
+    address: tuple[str, int]
+    secret: bytes = field(repr=False)
+    workers: int
+    heartbeat_seconds: float
+
+
+def serve(batches: tasks.Batches, cargo: Cargo, invitation: Invitation) -> tasks.Batches:
+    """Returns a parcel only if the driver cannot be reached."""
+    context = BarrierTaskContext.get()
+    number = context.partitionId()
+    if len(context.getTaskInfos()) != invitation.workers:
+        return  # Spark found no rows at all, and dropped our partitions.
+    try:
+        link = Link.to_driver(invitation.address, invitation.secret)
+    except LinkLost as error:
+        tasks.drain(batches)
+        yield from tasks.parcels(number, pickling.dumps(f"{socket.gethostname()}: {error}"))
+        return
+    # The driver ends a fit by closing the link.
+    with contextlib.closing(link), contextlib.suppress(LinkLost):
+        link.send("hello", context.getLocalProperty("spark.jobGroup.id"), number)
+        with _heartbeats(link, invitation.heartbeat_seconds):
+            _work(batches, cargo, link, number, invitation.workers)
+    tasks.drain(batches)
+
+
+def _work(batches: tasks.Batches, cargo: Cargo, link: Link, number: int, workers: int) -> None:
+    try:
+        task = tasks.unpack(cargo)
+        with tasks.on_device(tasks.own_device(task.device)) as device:
+            _Commands(task, device, link, number, workers, batches).obey()
+    except PeerLost as error:
+        link.send("peer lost", str(error))
+    except LinkLost:
+        raise
+    except Exception as error:
+        # Spark would report a peer's broken exchange instead.
+        link.send("failed", Failure.of(error, number))
+    # A traceback may hold the group, whose open sockets would keep the peers waiting.
+    gc.collect()
+
+
+@contextlib.contextmanager
+def _heartbeats(link: Link, seconds: float) -> Iterator[None]:
+    over = threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(LinkLost):
+            while not over.wait(seconds):
+                link.send("alive")
+
+    threading.Thread(target=beat, name="sparktrain heartbeat", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+class _Commands:
+    def __init__(
+        self,
+        task: Task,
+        device: torch.device,
+        link: Link,
+        number: int,
+        workers: int,
+        batches: tasks.Batches,
+    ) -> None:
+        self._device, self._link, self._number, self._workers = device, link, number, workers
+        pieces = ((side, arrays_of(rows, task.plan)) for side, rows in by_side(batches))
+        self._holder = Holder(task, number, device, pieces)
+        self._group = Group(number, workers)
+
+    def obey(self) -> None:
+        while True:
+            command, *arguments = self._link.receive()
+            self._link.send("done", getattr(self, command)(*arguments))
+
+    def describe(self) -> tuple[ShardSummary, str, str | None]:
+        """The rows, an address that works, and the GPU's identity if NCCL can use it."""
+        gpu = None
+        if self._device.type == "cuda" and dist.is_nccl_available():
+            gpu = str(torch.cuda.get_device_properties(self._device).uuid)
+        # The host's name often resolves to loopback; the way to the driver does not.
+        return self._holder.summary, self._link.own_address, gpu
+
+    def join(self, addresses: list[str], use_nccl: bool, timeout: float) -> None:
+        # torch keeps only the C++ half of the store alive.
+        self._store = store = LinkStore(self._link)
+        rank, size, nccl = self._number, self._workers, None
+        with talking_to_peers():
+            gloo = private_apis.gloo_group(store, rank, size, addresses[rank], timeout)
+            if use_nccl:
+                nccl = private_apis.nccl_group(store, rank, size, timeout)
+                # NCCL meets through the store at its first collective.
+                nccl.allreduce([torch.zeros(1, device=self._device)]).wait()
+        self._group = Group(rank, size, gloo, nccl)
+
+    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+        self._strategy, self._bytes_reported = setup.strategy, self._group.bytes_sent
+        self._holder.start(setup, snapshot)
+
+    def round(self, order: RoundOrder) -> WorkerReport:
+        learner, group = self._holder.learner, self._group
+        own = learner.contribute(order, self._holder.feed)
+        began = perf_counter()
+        merged = group.exchange(own, self._strategy, learner.replica.flat.start)
+        seconds = perf_counter() - began
+        report = learner.finish(order, merged)
+        report.exchange_seconds, report.bytes_sent = (
+            seconds,
+            group.bytes_sent - self._bytes_reported,
+        )
+        self._bytes_reported = group.bytes_sent
+        return report
+
+    def score(self) -> tuple[Scores, float]:
+        return self._holder.score()
+
+    def weights(self) -> Tensors | None:
+        return self._holder.learner.replica.weights() if self._number == 0 else None
+
+    def snapshot(self) -> Snapshot | None:
+        learner = self._holder.learner
+        learner.replica.adopt_state(self._group.pool(learner.state_to_share()))
+        return learner.replica.snapshot() if self._number == 0 else None

@@ -1,0 +1,83 @@
+"""What a Spark session is, and what it has to offer."""
+
+import re
+import time
+from typing import Any
+
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
+
+from sparktrain import private_apis
+
+_ENCRYPTION = (
+    "spark.network.crypto.enabled",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.ssl.rpc.enabled",
+)
+_REGISTRATION_SECONDS = 20
+
+
+def is_connect(session_or_frame: Any) -> bool:
+    return any(c.__module__.startswith("pyspark.sql.connect") for c in type(session_or_frame).mro())
+
+
+def is_on(spark: SparkSession, setting: str) -> bool:
+    return str(spark.conf.get(setting, "false")).strip().lower() == "true"
+
+
+def allocates_dynamically(spark: SparkSession) -> bool:
+    is_local = re.fullmatch(r"local(\[.*\])?", str(spark.conf.get("spark.master", "")))
+    return is_on(spark, "spark.dynamicAllocation.enabled") and not is_local
+
+
+def encryption_setting(spark: SparkSession) -> str | None:
+    return next((setting for setting in _ENCRYPTION if is_on(spark, setting)), None)
+
+
+def max_result_bytes(spark: SparkSession) -> float:
+    size = str(spark.conf.get("spark.driver.maxResultSize", "1g")).strip().lower().rstrip("b")
+    number = int(size.rstrip("kmgtp"))
+    return number * 1024 ** ("kmgtp".find(size[-1]) + 1) or float("inf")
+
+
+def default_parallelism(spark: SparkSession) -> int:
+    if not is_connect(spark):
+        return spark.sparkContext.defaultParallelism
+    # Connect has no call for it, but a range is split that many ways.
+    return spark.range(2**16).select(F.max(F.spark_partition_id())).collect()[0][0] + 1
+
+
+def wait_for_slots(spark: SparkSession, wanted: int, seconds: float) -> int:
+    """The number of task slots, as soon as there are enough or the time is up."""
+    deadline = time.monotonic() + seconds
+    while (slots := private_apis.task_slots(spark.sparkContext)) < wanted:
+        if time.monotonic() >= deadline:
+            break
+        time.sleep(0.1)
+    return slots
+
+
+def settled_slots(spark: SparkSession, wanted: int | None, patience: float) -> int:
+    """The task slots, waiting only for the executors of an application that has just started."""
+    context = spark.sparkContext
+    if context.master.startswith("local") and not context.master.startswith("local-cluster"):
+        return private_apis.task_slots(context)
+    wait_for_slots(spark, 1, patience)
+    youth = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
+    return wait_for_slots(spark, wanted or _expected_slots(spark), min(youth, patience))
+
+
+def running_tasks(spark: SparkSession, stages: list[int] | None = None) -> int:
+    tracker = spark.sparkContext.statusTracker()
+    infos = map(tracker.getStageInfo, tracker.getActiveStageIds() if stages is None else stages)
+    return sum(info.numActiveTasks for info in infos if info is not None)
+
+
+def _expected_slots(spark: SparkSession) -> int:
+    def number(setting: str, default: int) -> int:
+        return int(float(spark.conf.get(setting, None) or default))
+
+    cores = number("spark.executor.instances", 0) * number("spark.executor.cores", 1)
+    if local := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", spark.sparkContext.master):
+        cores = int(local[1]) * int(local[2])
+    return number("spark.cores.max", cores) // max(1, number("spark.task.cpus", 1))

@@ -1,0 +1,97 @@
+"""What every one of our Spark tasks does around its own work."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import torch
+from pyspark import TaskContext
+
+from sparktrain.errors import ConfigError
+from sparktrain.spark import pickling
+from sparktrain.spark.shipping import Cargo
+from sparktrain.worker.devices import borrowed_process, choose_device
+from sparktrain.worker.failure import Failure
+
+# Our tasks return pickled values, cut into rows of this shape.
+PARCELS = "sender int, part int, payload binary"
+PART_BYTES = 2**22
+
+Batches = Iterator[pa.RecordBatch]
+Parcel = tuple[int, int, bytes]
+
+
+def context() -> TaskContext:
+    current = TaskContext.get()
+    assert current is not None
+    return current
+
+
+def own_device(wanted: str) -> torch.device:
+    gpus = (context().resources() or {}).get("gpu")
+    assigned = gpus.addresses if gpus else []
+    visible = torch.cuda.device_count() if assigned or wanted == "cuda" else 0
+    return choose_device(wanted, assigned, visible, context().partitionId())
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[torch.device]:
+    with borrowed_process(max(1, int(context().cpus())), device):
+        yield device
+
+
+def unpack(cargo: Cargo) -> Any:
+    try:
+        return cargo.load()
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"the model or the config needs the module {error.name!r}, which the executors lack. "
+            "Install it there, or send it with --py-files or --archives."
+        ) from None
+
+
+def answer(batches: Batches, cargo: Cargo, work: Callable[..., Any], *arguments: Any) -> Batches:
+    """Return `work(batches, task, device, *arguments)`, or its error, as parcels."""
+    number = context().partitionId()
+    try:
+        task = unpack(cargo)
+        with on_device(own_device(task.device)) as device:
+            pickled = pickling.dumps(work(batches, task, device, *arguments))
+    except Exception as error:
+        pickled = pickling.dumps(Failure.of(error, number))
+    drain(batches)
+    yield from parcels(number, pickled)
+
+
+def drain(batches: Batches) -> None:
+    """Spark reuses only a Python worker that read all its input, which saves importing torch."""
+    deadline = time.monotonic() + 1
+    for _ in batches:
+        if time.monotonic() > deadline:
+            return
+
+
+def parcel(sender: int, part: int, payload: bytes) -> pa.RecordBatch:
+    columns = [pa.array([sender], pa.int32()), pa.array([part], pa.int32()), pa.array([payload])]
+    return pa.record_batch(columns, names=["sender", "part", "payload"])
+
+
+def parcels(sender: int, pickled: bytes) -> Batches:
+    for part, start in enumerate(range(0, len(pickled), PART_BYTES)):
+        yield parcel(sender, part, pickled[start : start + PART_BYTES])
+
+
+def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[Parcel]:
+    for batch in batches:
+        for row in range(len(batch)):
+            yield tuple(column[row].as_py() for column in batch.columns)
+
+
+def opened(rows: Iterable[Parcel]) -> Iterator[Any]:
+    """Each sender's value, from rows in order of sender and part."""
+    for _, parts in groupby(rows, key=lambda row: row[0]):
+        yield pickle.loads(b"".join(part[2] for part in parts))

@@ -1,0 +1,107 @@
+"""The trainer: checks its arguments, and wires a fit to Spark."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+
+from pyspark.sql import DataFrame
+from torch import nn
+
+from sparktrain import checks
+from sparktrain.cluster import Cluster
+from sparktrain.config import TrainingConfig
+from sparktrain.fitting.fit import Fit
+from sparktrain.fitting.recipe import Recipe
+from sparktrain.listeners.progress_bar import default_listener
+from sparktrain.spark import pickling, shipping
+from sparktrain.spark.columns import Columns, check_frame
+from sparktrain.spark.launch import Launcher
+from sparktrain.spark.tables import Tables
+from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.stopping.listener import EarlyStoppingListener
+from sparktrain.stopping.result import EarlyStoppingResult
+from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.hooks import TrainingListener
+
+
+class EarlyStoppingTrainer:
+    """Trains copies of a model on Spark's executors until a condition fires.
+
+    Args:
+        model: Any module. It is copied now, and never changed.
+        config: The columns, loss and local optimizer.
+        stopping: The score and the conditions.
+        strategy: How updates are combined. None chooses by worker count and engine, and logs it.
+        cluster: Workers, engine and device.
+        listeners: `EarlyStoppingListener`s run on the driver, `TrainingListener`s on the workers.
+        checkpoint_dir: A path or an object-store URI. Running the same program again resumes.
+        progress: None shows a bar in a terminal or notebook, and log lines otherwise. True
+            always shows the bar, and False neither.
+
+    Attributes:
+        result: The latest fit's result, also after an error or an interrupt.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: TrainingConfig,
+        stopping: EarlyStoppingConfig,
+        *,
+        strategy: UpdatesStrategy | None = None,
+        cluster: Cluster | None = None,
+        listeners: Sequence[EarlyStoppingListener | TrainingListener] = (),
+        checkpoint_dir: str | PathLike[str] | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        checks.require(isinstance(cluster, Cluster | None), "cluster", cluster, "an st.Cluster")
+        checks.one_of("progress", progress, (None, True, False))
+        self._recipe = Recipe(model, config, stopping, strategy, listeners, checkpoint_dir)
+        self._cluster, self._progress = cluster or Cluster(), progress
+        self.result: EarlyStoppingResult | None = None
+
+    def fit(
+        self,
+        df: DataFrame,
+        validation: DataFrame | float | str | None = None,
+        *,
+        continue_from: EarlyStoppingResult | None = None,
+    ) -> EarlyStoppingResult:
+        """Train, and return the best model.
+
+        Args:
+            df: The training rows.
+            validation: A DataFrame, a fraction of `df`, or the name of a boolean column of `df`.
+            continue_from: An earlier result, whose weights, counters, schedule and optimizer
+                state this fit takes over.
+
+        Raises:
+            ConfigError: A setting is wrong.
+            DataError: A column is missing, or its values cannot be used.
+            TrainingError: User code or the cluster failed. Its `result` has the best model so far.
+        """
+        self.result = None
+        check_frame("df", df)
+        recipe = self._fresh_recipe()
+        task = recipe.task(Columns(df).type_of, self._cluster.device, validation is not None)
+        tables = Tables(df, validation, task.plan, recipe.config)
+        pickling.check_picklable({"strategy": recipe.strategy})
+        fit = Fit(recipe, task, validation is not None, continue_from)
+        # The schedule runs on the driver, so it need not be picklable.
+        sent = replace(task, config=replace(task.config, schedule=None))
+        parts = {
+            "the model": task.model,
+            "a TrainingListener": task.listeners,
+            "score": task.metrics,
+        }
+        cargo = shipping.send(tables.spark, sent, parts | vars(sent.config))
+        try:
+            return fit.run(Launcher(tables, task, cargo, self._cluster))
+        finally:
+            self.result = fit.result
+            cargo.release()
+
+    def _fresh_recipe(self) -> Recipe:
+        """With its own copy of the model, into which a resume may put frozen weights."""
+        shown = default_listener(self._progress)
+        return replace(self._recipe, listeners=[*filter(None, [shown]), *self._recipe.listeners])

@@ -1,0 +1,140 @@
+"""The kinds of Spark session that tests run on. A process can hold only one at a time."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyspark
+from pyspark import SparkContext
+from pyspark.sql import SparkSession
+
+ENVIRONMENT = {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
+COMMON = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.log.level": "OFF",
+    "spark.sql.shuffle.partitions": "2",
+    # Short-lived JVMs spend much of two cores on the optimising compiler.
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+}
+EXECUTORS = "local-cluster[2,1,1024]"
+KINDS = {
+    "local": {"spark.master": "local[2]"},
+    "tight": {
+        "spark.master": "local[4,2]",
+        "spark.task.cpus": "2",
+        "spark.driver.maxResultSize": "48m",
+    },
+    "encrypted": {
+        "spark.master": "local[2]",
+        "spark.authenticate": "true",
+        "spark.network.crypto.enabled": "true",
+        "spark.io.encryption.enabled": "true",
+    },
+    "executors": {"spark.master": EXECUTORS},
+    "dynamic": {
+        "spark.master": EXECUTORS,
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+        "spark.dynamicAllocation.initialExecutors": "2",
+        "spark.speculation": "true",
+        "spark.speculation.quantile": "0.5",
+        "spark.speculation.efficiency.enabled": "false",
+    },
+    "connect": {"spark.master": "local[2]"},
+}
+SPARK_SUBMIT = str(Path(pyspark.__file__).parent / "bin" / "spark-submit")
+
+
+def submit_command(**settings):
+    return [SPARK_SUBMIT, *(f"--conf={k}={v}" for k, v in (COMMON | settings).items())]
+
+
+def submit_environment():
+    own = {
+        "PYSPARK_DRIVER_PYTHON": sys.executable,
+        "SPARK_HOME": str(Path(pyspark.__file__).parent),
+    }
+    return os.environ | ENVIRONMENT | own
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Sessions:
+    def __init__(self, folder):
+        self._folder, self._kind, self._spark = folder, None, None
+        self._resources = contextlib.ExitStack()
+
+    def get(self, kind):
+        if kind != self._kind:
+            self.close()
+            os.environ.update(ENVIRONMENT)
+            settings = KINDS[kind] | {"spark.sql.warehouse.dir": str(self._folder / "warehouse")}
+            start = self._connect if kind == "connect" else self._classic
+            self._spark, self._kind = start(settings), kind
+        return self._spark
+
+    def close(self):
+        self._kind = None
+        self._resources.close()
+
+    def _classic(self, settings):
+        spark = SparkSession.builder.config(map=COMMON | settings).getOrCreate()
+        self._resources.callback(_end_jvm)
+        self._resources.callback(spark.stop)
+        return spark
+
+    def _connect(self, settings):
+        port = free_port()
+        settings |= {
+            "spark.connect.grpc.binding.address": "127.0.0.1",
+            "spark.connect.grpc.binding.port": port,
+        }
+        server = subprocess.Popen(
+            [
+                *submit_command(**settings),
+                "--class=org.apache.spark.sql.connect.service.SparkConnectServer",
+                "spark-internal",
+            ],
+            env=submit_environment(),
+            cwd=self._folder,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self._resources.callback(server.wait, 30)
+        self._resources.callback(server.terminate)
+        wait_for_port("127.0.0.1", port, server)
+        spark = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
+        for name in ("SPARK_CONNECT_MODE_ENABLED", "SPARK_REMOTE"):
+            self._resources.callback(os.environ.pop, name, None)
+        self._resources.callback(spark.stop)
+        return spark
+
+
+def wait_for_port(host, port, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection((host, port), 1):
+            return
+        assert process.poll() is None, "the server ended"
+        assert time.monotonic() < deadline, "the server did not start"
+        time.sleep(0.2)
+
+
+def _end_jvm():
+    """A JVM keeps its first session's settings as defaults for the later ones."""
+    gateway = SparkContext._gateway
+    gateway.shutdown()
+    gateway.proc.stdin.close()
+    gateway.proc.wait(30)
+    SparkContext._gateway = SparkContext._jvm = None
