@@ -38,8 +38,8 @@ class Forward:
         except (RuntimeError, IndexError, ValueError) as error:
             if not _MISMATCH.search(str(error)):
                 raise
-            inputs = {**dict(enumerate(batch.args)), **batch.kwargs}
-            found = "; ".join(f"argument {key!r} is {describe(v)}" for key, v in inputs.items())
+            inputs = [*enumerate(batch.args), *batch.kwargs.items()]
+            found = "; ".join(f"argument {key!r} is {describe(v)}" for key, v in inputs)
             raise DataError(
                 f"the model cannot take {self._plan.titles('feature')}: {error}. In this batch, "
                 f"{found}. Match the model's sizes to the data, or set st.Input(shape=, dtype=)."

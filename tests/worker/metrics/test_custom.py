@@ -63,7 +63,7 @@ def test_regression_metrics(tm, pieces):
 def test_a_metric_that_keeps_every_row_has_a_limit(tm, monkeypatch):
     monkeypatch.setattr(custom, "MAX_STATE_BYTES", 2000)
     columns = {"x": LOGITS[:, 0], "y": CLASSES == 0}
-    with pytest.raises(st.ConfigError, match="keeps every row.*thresholds="):
+    with pytest.raises(st.ConfigError, match=r"keeps every row.*thresholds="):
         scored(columns, {"auc": tm.AUROC("binary")}, 2, loss=nn.BCEWithLogitsLoss())
 
 
