@@ -13,7 +13,7 @@ class _UntilConfigured(logging.Handler):
         if logging.getLogger().handlers or len(log.handlers) > 1:
             return
         # Imported here because executors need not have tqdm. It keeps a live bar intact.
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
         level = "" if record.levelno < logging.WARNING else f"{record.levelname}: "
         tqdm.write(f"sparktrain: {level}{self.format(record)}", file=sys.stderr)

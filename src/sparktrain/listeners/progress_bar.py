@@ -8,6 +8,7 @@ from sparktrain.log import log
 from sparktrain.records import Progress, Run
 from sparktrain.stopping.listener import EarlyStoppingListener
 from sparktrain.stopping.result import EarlyStoppingResult
+from sparktrain.stopping.text import score_label, sentence
 
 
 def default_listener(progress: bool | None) -> EarlyStoppingListener | None:
@@ -23,7 +24,7 @@ class ProgressLines(EarlyStoppingListener):
     """One line for each score or epoch, and one at the end."""
 
     def on_start(self, run: Run) -> None:
-        self._score_name = _labelled(run)
+        self._score_name = score_label(run)
 
     def on_round(self, progress: Progress) -> None:
         if progress.score is not None or progress.epoch_done:
@@ -31,7 +32,7 @@ class ProgressLines(EarlyStoppingListener):
             log.info("epoch %d, round %d: %s", progress.epoch, progress.round, standing)
 
     def on_completion(self, result: EarlyStoppingResult) -> None:
-        log.info("%s", result.summary())
+        log.info("%s", sentence(result))
 
 
 class ProgressBar(EarlyStoppingListener):
@@ -42,7 +43,7 @@ class ProgressBar(EarlyStoppingListener):
     def on_start(self, run: Run) -> None:
         from tqdm.auto import tqdm
 
-        self._score_name = _labelled(run)
+        self._score_name = score_label(run)
         self._score: float | None = None
         self._bar = tqdm(
             total=run.total_rounds, initial=run.first_round, unit="round", dynamic_ncols=True
@@ -63,14 +64,7 @@ class ProgressBar(EarlyStoppingListener):
                 self._bar.total = self._bar.n
             self._bar.close()
             self._bar = None
-        log.info("%s", result.summary())
-
-
-def _labelled(run: Run) -> str:
-    """The score's name, told apart from the round's training loss."""
-    if run.score_name != "loss":
-        return run.score_name
-    return "validation loss" if run.validation_rows else "mean loss"
+        log.info("%s", sentence(result))
 
 
 def _standing(progress: Progress, score_name: str, score: float | None) -> str:

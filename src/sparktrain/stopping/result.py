@@ -1,15 +1,26 @@
 """What a fit returns."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from sparktrain.records import Progress, Reason, Run, Score
+from sparktrain import extras
+from sparktrain.records import PHASES, Progress, Reason, Run, Score
+from sparktrain.stopping import text
 from sparktrain.stopping.state import FitState
 
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+_COLUMNS = (
+    *("epoch", "round", "iteration", "examples", "loss"),
+    *("score", "best_score", "epoch_done", "elapsed"),
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EarlyStoppingResult:
     """The outcome of a fit.
 
@@ -40,8 +51,26 @@ class EarlyStoppingResult:
     run: Run | None
     worker_timings: list[dict[str, float]]
     bytes_exchanged: int
-    _state: FitState = field(repr=False)  # At the last snapshot, for `continue_from`.
+    _state: FitState  # At the last snapshot, for `continue_from`.
 
-    def summary(self) -> str:
-        """One sentence: why the fit ended, and its best score."""
-        return f"stopped after {self.total_epochs} epochs: {self.condition or self.reason}"
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The history, one row for each round. A round without a score has NaN."""
+        import pandas
+
+        columns = {name: [getattr(p, name) for p in self.history] for name in _COLUMNS}
+        for phase in PHASES:
+            columns[f"{phase}_seconds"] = [p.timings[phase] for p in self.history]
+        return pandas.DataFrame(columns).astype({"score": float, "best_score": float})
+
+    def plot(self) -> "Figure":
+        """A matplotlib figure: the loss, the score with its best point, and the workers' time."""
+        extras.require("matplotlib", "plot", "plot()")
+        from sparktrain.stopping.plot import figure_of
+
+        return figure_of(self)
+
+    def __repr__(self) -> str:
+        return text.as_lines(type(self).__name__, text.facts(self))
+
+    def _repr_html_(self) -> str:
+        return text.as_html(type(self).__name__, text.facts(self))
