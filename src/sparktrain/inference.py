@@ -157,12 +157,14 @@ def _prediction_sources(
         check_sources("features", features)
     if config is None:
         return {"feature": features}
-    sources = sources_of(config) | {"feature": features or config.features, "weight": None}
+    sources = sources_of(config)
+    sources["feature"], sources["weight"] = features or config.features, None
     if with_loss:
         return sources
     # collate may use the labels, so it gets them where the table has them.
     has_labels = config.collate and all(name in columns for name in _names(config.labels))
-    return sources | {"label": config.labels if has_labels else None, "label_mask": None}
+    sources["label"], sources["label_mask"] = config.labels if has_labels else None, None
+    return sources
 
 
 def _names(sources: Sources | None) -> list[str]:

@@ -17,7 +17,7 @@ from sparktrain.spark import pickling, shipping
 from sparktrain.spark.columns import Columns, check_frame
 from sparktrain.spark.launch import Launcher
 from sparktrain.spark.tables import Tables
-from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.stopping.config import EarlyStoppingConfig, worker_metrics
 from sparktrain.stopping.listener import EarlyStoppingListener
 from sparktrain.stopping.result import EarlyStoppingResult
 from sparktrain.updates.strategy import UpdatesStrategy
@@ -58,6 +58,7 @@ class EarlyStoppingTrainer:
         checks.one_of("progress", progress, (None, True, False))
         self._recipe = Recipe(model, config, stopping, strategy, listeners, checkpoint_dir)
         self._cluster, self._progress = cluster or Cluster(), progress
+        self._validation: DataFrame | float | str | None = None
         self.result: EarlyStoppingResult | None = None
 
     def fit(
@@ -73,7 +74,8 @@ class EarlyStoppingTrainer:
             df: The training rows.
             validation: A DataFrame, a fraction of `df`, or the name of a boolean column of `df`.
             continue_from: An earlier result, whose weights, counters, schedule and optimizer
-                state this fit takes over.
+                state this fit takes over. If the score needs validation data and none is given,
+                this trainer's previous `validation` is used again.
 
         Raises:
             ConfigError: A setting is wrong.
@@ -83,6 +85,9 @@ class EarlyStoppingTrainer:
         self.result = None
         check_frame("df", df)
         recipe = self._fresh_recipe()
+        if validation is None and continue_from is not None and self._needs_validation():
+            validation = self._validation
+        self._validation = validation
         task = recipe.task(Columns(df).type_of, self._cluster.device, validation is not None)
         tables = Tables(df, validation, task.plan, recipe.config)
         pickling.check_picklable({"strategy": recipe.strategy})
@@ -100,6 +105,10 @@ class EarlyStoppingTrainer:
         finally:
             self.result = fit.result
             cargo.release()
+
+    def _needs_validation(self) -> bool:
+        stopping = self._recipe.stopping
+        return bool(worker_metrics(stopping)) and stopping.score != "loss"
 
     def _fresh_recipe(self) -> Recipe:
         """With its own copy of the model, into which a resume may put frozen weights."""

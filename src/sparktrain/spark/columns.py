@@ -89,7 +89,7 @@ class Columns:
         ]
         if len(found) > 1:
             raise DataError(
-                f"{self._title} has {len(found)} columns called {name!r}. Drop or rename all but one."
+                f"{self._title} has {len(found)} columns called {name!r}. Keep only one."
             )
         return found[0] if found else None
 

@@ -69,8 +69,8 @@ class Launcher:
             self._obstacle = f"{cluster.workers} workers are more than the {total} task slots"
             if cluster.engine == "resident":
                 raise ConfigError(
-                    f"engine='resident' cannot run: {self._obstacle}. Use Cluster(workers={total}), "
-                    "engine='auto', or more executors."
+                    f"engine='resident' cannot run: {self._obstacle}. Use "
+                    f"Cluster(workers={total}), engine='auto', or more executors."
                 )
         return cluster.workers or max(1, total - _slots_of_others(spark))
 

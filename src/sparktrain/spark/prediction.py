@@ -27,11 +27,11 @@ def with_predictions(
     name, inputs = f"sparktrain_{key}", F.struct(*Columns(frame).selected(job.plan))
     returned = _returned_type(job)
     arguments = (cargo, key, private_apis.arrow_type(returned))
-    if hasattr(F, "arrow_udf"):
+    if arrow_udf := getattr(F, "arrow_udf", None):
         function = on_executor(_predict, *arguments)
         # Spark reads the kind of UDF from these.
         function.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
-        frame = frame.withColumn(name, F.arrow_udf(function, returned)(inputs))
+        frame = frame.withColumn(name, arrow_udf(function, returned)(inputs))
     else:
         frame = _through_batches(frame.withColumn(name, inputs), returned, arguments)
     outputs = [F.col(name)[f"o{place}"].alias(str(head)) for place, head in enumerate(job.outputs)]

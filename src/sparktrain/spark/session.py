@@ -26,8 +26,13 @@ def is_on(spark: SparkSession, setting: str) -> bool:
 
 
 def allocates_dynamically(spark: SparkSession) -> bool:
-    is_local = re.fullmatch(r"local(\[.*\])?", str(spark.conf.get("spark.master", "")))
-    return is_on(spark, "spark.dynamicAllocation.enabled") and not is_local
+    return is_on(spark, "spark.dynamicAllocation.enabled") and not _is_local(spark)
+
+
+def driver_addresses(spark: SparkSession) -> tuple[str, str]:
+    """The name under which executors reach the driver, and the address that it listens on."""
+    host = str(spark.conf.get("spark.driver.host"))
+    return host.strip("[]"), str(spark.conf.get("spark.driver.bindAddress", host)).strip("[]")
 
 
 def encryption_setting(spark: SparkSession) -> str | None:
@@ -60,7 +65,7 @@ def wait_for_slots(spark: SparkSession, wanted: int, seconds: float) -> int:
 def settled_slots(spark: SparkSession, wanted: int | None, patience: float) -> int:
     """The task slots, waiting only for the executors of an application that has just started."""
     context = spark.sparkContext
-    if context.master.startswith("local") and not context.master.startswith("local-cluster"):
+    if _is_local(spark):
         return private_apis.task_slots(context)
     wait_for_slots(spark, 1, patience)
     youth = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
@@ -73,11 +78,15 @@ def running_tasks(spark: SparkSession, stages: list[int] | None = None) -> int:
     return sum(info.numActiveTasks for info in infos if info is not None)
 
 
+def _is_local(spark: SparkSession) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", str(spark.conf.get("spark.master", ""))))
+
+
 def _expected_slots(spark: SparkSession) -> int:
     def number(setting: str, default: int) -> int:
         return int(float(spark.conf.get(setting, None) or default))
 
     cores = number("spark.executor.instances", 0) * number("spark.executor.cores", 1)
-    if local := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", spark.sparkContext.master):
+    if local := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", str(spark.sparkContext.master)):
         cores = int(local[1]) * int(local[2])
     return number("spark.cores.max", cores) // max(1, number("spark.task.cpus", 1))

@@ -48,7 +48,7 @@ class JobsEngine:
         if session.is_connect(spark):
             # The server would keep each round's weights along with its plan.
             self._resources.callback(
-                spark.conf.set, _PLAN_CACHE, spark.conf.get(_PLAN_CACHE, "true")
+                spark.conf.set, _PLAN_CACHE, str(spark.conf.get(_PLAN_CACHE, "true"))
             )
             spark.conf.set(_PLAN_CACHE, "false")
         packed = self._tables.dealt(self._workers).mapInArrow(

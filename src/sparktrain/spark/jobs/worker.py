@@ -107,7 +107,7 @@ def finish_hooks(
 def score(
     batches: tasks.Batches, task: Task, device: torch.device, cargo: Cargo
 ) -> tuple[Scores, list[float]]:
-    began, weights, shards = perf_counter(), *tasks.unpack(cargo)
+    began, (weights, shards) = perf_counter(), tasks.unpack(cargo)
     summary = shards[tasks.context().partitionId()]
     load_weights(task.model, weights)
     decoder = Decoder(task.plan, dict(summary.shapes))

@@ -161,8 +161,8 @@ class Crew:
             raise WorkerLost(words[:1000])
         for complaint in tasks.opened(self._job.result()):
             raise CannotStart(
-                f"workers cannot reach the driver at {self._address} ({complaint}). Open a port and "
-                "name it in Cluster(port=), or use engine='jobs'."
+                f"workers cannot reach the driver at {self._address} ({complaint}). Open a port "
+                "and name it in Cluster(port=), or use engine='jobs'."
             )
         raise WorkerLost("the workers ended early") if self._links else NoRows()
 

@@ -7,8 +7,6 @@ import socket
 import threading
 from typing import NamedTuple
 
-from pyspark.sql import SparkSession
-
 from sparktrain.errors import ConfigError
 from sparktrain.spark.resident.link import Link, LinkLost
 
@@ -22,9 +20,7 @@ class Arrival(NamedTuple):
 class Door:
     """Each caller is greeted in its own thread, so a stray or silent one holds up nobody."""
 
-    def __init__(self, spark: SparkSession, port: int) -> None:
-        host = str(spark.conf.get("spark.driver.host")).strip("[]")
-        bind = str(spark.conf.get("spark.driver.bindAddress", None) or host).strip("[]")
+    def __init__(self, host: str, bind: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in bind else socket.AF_INET
         try:
             self._server = socket.create_server((bind, port), family=family, backlog=4096)

@@ -51,7 +51,7 @@ class ResidentEngine:
 
     def load(self, batching: Batching) -> list[ShardSummary]:
         self._fit_resources.enter_context(slots.reserved(self._spark, self._workers))
-        self._door = Door(self._spark, self._cluster.port)
+        self._door = Door(*session.driver_addresses(self._spark), self._cluster.port)
         self._fit_resources.callback(self._door.close)
         while True:
             try:

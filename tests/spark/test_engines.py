@@ -1,0 +1,226 @@
+"""Both engines against plain PyTorch, the in-process algorithm and each other."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from pyspark.sql import functions as F
+from torch import nn
+
+import sparktrain as st
+from sparktrain.simulation import simulate
+from sparktrain.spark.partitions import repartition_exactly
+from tests.support import blobs
+from tests.support.faults import EmitSteps, Events
+
+pytestmark = pytest.mark.spark
+everywhere = pytest.mark.on("local", "executors", "connect")
+Strategy = st.UpdatesStrategy
+
+
+@everywhere
+def test_two_workers_equal_one_process_on_the_joined_batch(spark):
+    config = blobs.config(optimizer=partial(torch.optim.SGD, lr=0.5), shuffle=False)
+    model, events = blobs.model(), Events()
+    trainer = blobs.trainer(model, config, strategy=Strategy(local_steps=1), listeners=[events])
+    result = trainer.fit(blobs.frame(spark, 40), validation=blobs.frame(spark, 30, seed=1))
+
+    blobs.assert_same_weights(model, blobs.model(), tolerance=0)
+    features, labels = map(torch.from_numpy, blobs.arrays(40))
+    held_out = [torch.from_numpy(array) for array in blobs.arrays(30, seed=1)]
+    optimizer, scores = torch.optim.SGD(model.parameters(), lr=0.5), []
+    for _ in range(2):
+        for rows in torch.arange(40).split(20):
+            optimizer.zero_grad()
+            config.loss(model(features[rows]), labels[rows]).backward()
+            optimizer.step()
+        scores.append(config.loss(model(held_out[0]), held_out[1]).item())
+    blobs.assert_same_weights(result.last_model, model)
+    assert [score.value for score in result.scores] == pytest.approx(scores, abs=1e-5)
+    assert events.events == [
+        "start",
+        *[("round", 0), ("round", 1), ("epoch", 0), ("round", 2), ("round", 3), ("epoch", 1)],
+        ("completion", "condition"),
+    ]
+
+
+@everywhere
+def test_predict_and_evaluate_equal_pytorch(spark):
+    # Wide enough to travel as a broadcast or an artifact.
+    model = blobs.model(nn.Linear(8, 8192), nn.Dropout(), nn.Linear(8192, 8)).eval()
+    frame, config = blobs.frame(spark, 50).withColumn("a.b", F.lit("kept")), blobs.config()
+    rows = st.predict(model.train(), frame, config, loss_col="loss").collect()
+    scores = st.evaluate(model, frame, config, ["loss", "accuracy"])
+
+    features, labels = torch.tensor([r.x for r in rows]), torch.tensor([r.y for r in rows])
+    logits = model.eval()(features).detach()
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+    assert [row["a.b"] for row in rows] == ["kept"] * 50
+    np.testing.assert_allclose([row.prediction for row in rows], logits, atol=1e-5)
+    np.testing.assert_allclose([row.loss for row in rows], losses, atol=1e-5)
+    accuracy = (logits.argmax(1) == labels).float().mean().item()
+    assert scores == pytest.approx({"loss": losses.mean().item(), "accuracy": accuracy}, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        Strategy(local_steps=3, snapshot_rounds=2),
+        Strategy.gradient_averaging(2),
+        Strategy.diloco(3, all_reducer=lambda updates: updates[-1].values),
+    ],
+    ids=["keep", "gradients", "lambda"],
+)
+def test_resident_equals_the_in_process_algorithm(spark, strategy):
+    model = blobs.model(nn.BatchNorm1d(8), nn.Dropout(0.2))
+    # Momentum SGD, because Adam magnifies rounding where BatchNorm cancels a bias.
+    config = blobs.config(shuffle=False, optimizer=partial(torch.optim.SGD, lr=0.1, momentum=0.9))
+    stopping = blobs.epochs(2, score="auc")
+    result = blobs.trainer(model, config, stopping, "resident", strategy=strategy).fit(
+        blobs.frame(spark, 161), blobs.frame(spark, 41, seed=1)
+    )
+    tables = blobs.table(161), blobs.table(41, seed=1)
+    expected = simulate(model, config, stopping, *tables, workers=2, strategy=strategy)
+    blobs.assert_same_weights(result.last_model, expected.last_model)
+    assert result.best_score == pytest.approx(expected.best_score, abs=1e-5)
+
+
+class CountsItsSteps(st.TrainingListener):
+    steps = 0
+
+    def on_backward_pass(self, step):
+        self.steps += 1
+        step.emit((step.worker, step.iteration, self.steps, step.updates["0.bias"][0].item()))
+
+    def on_epoch_end(self, step):
+        step.emit((step.worker, step.iteration, self.steps, 0.0))
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        Strategy(local_steps=5, optimizer_state="average"),
+        Strategy.diloco(5, optimizer_state="reset", all_reducer=st.reducers.median),
+        Strategy.gradient_averaging(5),
+    ],
+    ids=["average", "reset", "gradients"],
+)
+def test_the_engines_agree(spark, strategy):
+    config = blobs.config(
+        schedule=lambda optimizer, _: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    )
+    stopping = st.EarlyStoppingConfig([st.MaxRounds(3)], every_rounds=3)
+    results, events = {}, {"resident": Events(), "jobs": Events()}
+    for engine, seen in events.items():
+        model, listeners = blobs.model(nn.Dropout(0.2)), [CountsItsSteps(), seen]
+        trainer = blobs.trainer(
+            model, config, stopping, engine, strategy=strategy, listeners=listeners
+        )
+        results[engine] = trainer.fit(blobs.frame(spark, 200), validation=0.2)
+    blobs.assert_same_weights(results["resident"].last_model, results["jobs"].last_model)
+    assert results["resident"].best_score == pytest.approx(results["jobs"].best_score, abs=1e-5)
+    assert events["resident"].events == events["jobs"].events
+    assert len(events["jobs"].records) >= 8
+    np.testing.assert_allclose(events["resident"].records, events["jobs"].records, atol=1e-5)
+
+
+def test_jobs_uses_every_row_once_an_epoch_across_windows(spark):
+    class EmitIds(st.TrainingListener):
+        def on_iteration_start(self, step):
+            step.emit(step.batch.args[0][:, 0].long().tolist())
+
+    frame = spark.range(20_001).select(F.array(*[F.col("id").cast("float")] * 4).alias("x"))
+    events, config = Events(), blobs.config(batch_size=2048)
+    blobs.trainer(
+        settings=config,
+        stopping=blobs.epochs(1),
+        engine="jobs",
+        strategy=Strategy(local_steps=2),
+        listeners=[EmitIds(), events],
+    ).fit(frame.withColumn("y", F.lit(0)))
+    assert sorted(row for batch in events.records for row in batch) == list(range(20_001))
+
+
+def test_resident_runs_no_job_for_a_round(spark):
+    tracker, jobs = spark.sparkContext.statusTracker(), set()
+
+    class Watch(st.EarlyStoppingListener):
+        def on_round(self, progress):
+            if progress.round % 50 == 49:
+                jobs.add(tuple(tracker.getActiveJobsIds()))
+
+    trainer = blobs.trainer(strategy=Strategy(local_steps=1), listeners=[Watch()])
+    assert len(trainer.fit(blobs.frame(spark, 2000)).history) == 200
+    assert len(jobs) == len(*jobs) == 1
+
+
+def test_more_workers_than_slots_train_by_jobs_through_a_tree(spark, caplog, monkeypatch):
+    monkeypatch.setattr("sparktrain.spark.gathering._MOST_DIRECT_BYTES", 2**22)
+    config, events = blobs.config(shuffle=False), Events()
+    strategy = Strategy(all_reducer=st.reducers.median, optimizer_state="average")
+    trainer = blobs.trainer(
+        None, config, blobs.epochs(1), workers=9, strategy=strategy, listeners=[EmitSteps(), events]
+    )
+    with caplog.at_level(logging.INFO, "sparktrain"):
+        result = trainer.fit(blobs.frame(spark, 95))
+    assert "jobs engine, because 9 workers are more than the 2 task slots" in caplog.text
+    tables = [blobs.table(95)]
+    expected = simulate(
+        blobs.model(), config, blobs.epochs(1), *tables, workers=9, strategy=strategy
+    )
+    blobs.assert_same_weights(result.last_model, expected.last_model)
+    assert [worker for worker, _ in events.records] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("rows", "shuffled", "workers"), [(100, False, 1), (100, True, 1), (400, False, 2)]
+)
+def test_by_default_a_small_table_gets_fewer_workers(spark, rows, shuffled, workers):
+    frame = blobs.frame(spark, rows)
+    result = blobs.trainer(workers=None).fit(frame.repartition(3) if shuffled else frame)
+    assert (result.run.workers, result.run.engine, result.run.rows) == (workers, "resident", rows)
+
+
+@pytest.mark.on("dynamic", "encrypted", "connect")
+def test_auto_takes_jobs_where_resident_must_not_run_and_says_why(spark, request, caplog):
+    kind = request.node.callspec.params["spark"]
+    reason = {"dynamic": "dynamic allocation", "encrypted": "unencrypted", "connect": "Connect"}
+    config, events = blobs.config(shuffle=False), Events()
+    with caplog.at_level(logging.INFO, "sparktrain"):
+        trainer = blobs.trainer(None, config, listeners=[EmitSteps(), events])
+        result = trainer.fit(blobs.frame(spark, 40))
+    assert result.run.engine == "jobs"
+    assert reason[kind] in caplog.text
+    strategy = replace(result.run.strategy, optimizer_state="average")
+    tables = [blobs.table(40)]
+    expected = simulate(
+        blobs.model(), config, blobs.epochs(2), *tables, workers=2, strategy=strategy
+    )
+    blobs.assert_same_weights(result.last_model, expected.last_model)
+    assert sorted(events.records) == [(worker, step) for worker in (0, 1) for step in range(4)]
+    if kind != "encrypted":
+        with pytest.raises(st.ConfigError, match=f"resident.*{reason[kind]}"):
+            blobs.trainer(engine="resident").fit(blobs.frame(spark, 40))
+
+
+@pytest.mark.on("tight")
+def test_a_20_mb_model_trains_on_8_workers_under_a_small_result_limit(spark):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2300), nn.Linear(2300, 2300), nn.Linear(2300, 2))
+    optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    config = blobs.config(shuffle=False, optimizer=optimizer)
+    result = blobs.trainer(model, config, blobs.epochs(1), workers=8).fit(blobs.frame(spark, 80))
+    features, labels = map(torch.from_numpy, blobs.arrays(80))
+    config.loss(model(features), labels).backward()
+    optimizer(model.parameters()).step()
+    blobs.assert_same_weights(result.last_model, model)
+
+
+@pytest.mark.parametrize("partitions", [1, 2, 7, 33])
+def test_rows_reach_exactly_the_partition_that_they_name(spark, partitions):
+    frame = repartition_exactly(spark.range(partitions), partitions, F.col("id"))
+    rows = frame.select("id", F.spark_partition_id()).collect()
+    assert sorted(map(tuple, rows)) == [(number, number) for number in range(partitions)]

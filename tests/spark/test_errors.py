@@ -1,0 +1,131 @@
+"""What goes wrong in users' programs, and what they are told."""
+
+import logging
+import os
+import signal
+import threading
+
+import pandas as pd
+import pytest
+from pyspark.sql import functions as F
+
+import sparktrain as st
+from sparktrain.spark.background import Background
+from sparktrain.spark.session import running_tasks
+from tests.support import blobs, faults
+
+pytestmark = pytest.mark.spark
+
+
+def divide_by_zero():
+    return 1 / 0
+
+
+@pytest.mark.parametrize("engine", ["resident", "jobs"])
+def test_an_error_in_user_code_is_reported_with_its_place_and_not_retried(spark, tmp_path, engine):
+    # A retry would find the marker, and succeed.
+    sabotage, events = faults.Sabotage(divide_by_zero, 3, tmp_path / "done"), faults.Events()
+    trainer = blobs.trainer(engine=engine, listeners=[sabotage, events])
+    with pytest.raises(st.TrainingError, match="worker 1 failed in round 1") as caught:
+        trainer.fit(blobs.frame(spark, 40))
+    assert "in divide_by_zero" in str(caught.value)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert caught.value.result is trainer.result
+    assert trainer.result.best_epoch == 0
+    assert events.events[-1] == ("completion", "error")
+
+
+@pytest.mark.parametrize("engine", ["resident", "jobs"])
+def test_an_error_in_the_source_is_reported_without_jvm_frames(spark, engine):
+    frame = blobs.frame(spark, 40).repartition(2)
+    frame = frame.withColumn("y", F.when(F.col("y") < 0, 0).otherwise(F.raise_error("no label")))
+    with pytest.raises(st.TrainingError, match="no label") as caught:
+        blobs.trainer(engine=engine).fit(frame)
+    assert "\tat " not in str(caught.value)
+
+
+def test_what_is_not_a_dataframe_is_refused_with_the_remedy(spark):
+    with pytest.raises(st.ConfigError, match="toDF"):
+        blobs.trainer().fit(spark.sparkContext.parallelize([1]))
+    with pytest.raises(st.ConfigError, match=r"validation is a pandas DataFrame.*createDataFrame"):
+        blobs.trainer().fit(blobs.frame(spark, 4), pd.DataFrame())
+    with pytest.raises(st.ConfigError, match=r"validation=1\.5"):
+        blobs.trainer().fit(blobs.frame(spark, 4), 1.5)
+    with pytest.raises(st.ConfigError, match="stream"):
+        blobs.trainer().fit(spark.readStream.format("rate").load())
+
+
+def test_what_cannot_be_pickled_is_named(spark):
+    lock = threading.Lock()
+    config = blobs.config(loss=lambda output, labels: lock and output.sum())
+    with pytest.raises(st.ConfigError, match="loss cannot be sent to the executors"):
+        blobs.trainer(settings=config).fit(blobs.frame(spark, 4))
+
+
+def test_resident_refuses_more_workers_than_slots(spark):
+    with pytest.raises(st.ConfigError, match="3 workers are more than the 2 task slots"):
+        blobs.trainer(engine="resident", workers=3).fit(blobs.frame(spark, 40))
+
+
+def test_busy_slots_end_in_an_error_or_in_the_jobs_engine(spark, caplog):
+    sleeper = spark.range(1, numPartitions=1).select(
+        F.expr("reflect('java.lang.Thread', 'sleep', 120000L + id)")
+    )
+
+    def hold_a_slot():
+        spark.sparkContext.setLocalProperty("spark.job.interruptOnCancel", "true")
+        sleeper.collect()
+
+    other, frame = Background(spark, "sleep", hold_a_slot), blobs.frame(spark, 400)
+    try:
+        while not running_tasks(spark):
+            assert not other.wait(0.05)
+        impatient = {"startup_timeout": 1}
+        with pytest.raises(st.TrainingError, match="2 task slots were not free at once"):
+            blobs.trainer(engine="resident", cluster=impatient).fit(frame)
+        with caplog.at_level(logging.INFO, "sparktrain"):
+            result = blobs.trainer(stopping=blobs.epochs(1), cluster=impatient).fit(frame)
+        assert result.run.engine == "jobs"
+        assert "because 2 task slots were not free" in caplog.text
+        assert blobs.trainer(workers=None).fit(frame).run.workers == 1
+    finally:
+        other.cancel()
+
+
+def test_workers_that_cannot_reach_the_driver_end_in_an_error_or_in_jobs(spark, monkeypatch):
+    # The driver listens on one loopback address, and gives out another.
+    addresses = ("127.0.0.2", "127.0.0.1")
+    monkeypatch.setattr("sparktrain.spark.session.driver_addresses", lambda _: addresses)
+    with pytest.raises(st.TrainingError, match=r"cannot reach the driver at 127\.0\.0\.2"):
+        blobs.trainer(engine="resident").fit(blobs.frame(spark, 40))
+    assert blobs.trainer(stopping=blobs.epochs(1)).fit(blobs.frame(spark, 40)).run.engine == "jobs"
+
+
+def test_a_spark_job_in_a_listener_is_refused_while_every_slot_is_held(spark):
+    class Counts(st.EarlyStoppingListener):
+        def on_epoch(self, progress):
+            spark.range(10).count()
+
+    with pytest.raises(st.TrainingError, match=r"holds every task slot.*engine='jobs'"):
+        blobs.trainer(listeners=[Counts()]).fit(blobs.frame(spark, 40))
+    assert (
+        blobs.trainer(workers=1, listeners=[Counts()]).fit(blobs.frame(spark, 40)).total_epochs == 2
+    )
+
+
+@pytest.mark.parametrize("engine", ["resident", "jobs"])
+def test_an_interrupt_frees_the_cluster_and_keeps_the_best_model(spark, engine):
+    class Interrupt(st.EarlyStoppingListener):
+        def on_epoch(self, progress):
+            if progress.epoch == 1:
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    trainer = blobs.trainer(stopping=blobs.epochs(10**6), engine=engine, listeners=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(blobs.frame(spark, 40), blobs.frame(spark, 20, seed=1))
+    assert trainer.result.reason == "interrupted"
+    rescored = st.evaluate(
+        trainer.result.best_model, blobs.frame(spark, 20, seed=1), blobs.config()
+    )
+    assert rescored["loss"] == pytest.approx(trainer.result.best_score, abs=1e-6)
+    assert spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(list).count() == 2

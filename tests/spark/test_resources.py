@@ -1,0 +1,112 @@
+"""A session is left as it was found."""
+
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import sparktrain as st
+from tests.support import blobs, faults
+
+pytestmark = pytest.mark.spark
+
+
+def python_workers():
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "pyspark.daemon" in " ".join(child.cmdline())]
+
+
+def holdings(spark):
+    gc.collect()
+    context = spark.sparkContext
+    files = [(w.pid, fd) for w in python_workers() for fd in Path(f"/proc/{w.pid}/fd").iterdir()]
+    maps = [m.path for worker in python_workers() for m in worker.memory_maps()]
+    return {
+        "threads": threading.active_count(),
+        "listening": sum(c.status == "LISTEN" for c in psutil.Process().net_connections()),
+        "cached": context._jsc.getPersistentRDDs().size(),
+        "views": len(spark.catalog.listTables()),
+        "broadcast files": sum(path.is_file() for path in Path(context._temp_dir).iterdir()),
+        "tags": len(context.getJobTags()),
+        "scratch": sum("(deleted)" in p for p in [*maps, *(os.readlink(fd) for _, fd in files)]),
+    }
+
+
+def test_many_fits_leave_nothing_behind(spark):
+    # Large enough to be broadcast.
+    model, frame = blobs.model(nn.Linear(8, 8192), nn.Linear(8192, 8)), blobs.frame(spark, 40)
+
+    def fit_in_every_way():
+        for engine in ("resident", "jobs"):
+            blobs.trainer(model, stopping=blobs.epochs(1), engine=engine).fit(frame)
+        with pytest.raises(st.TrainingError):
+            blobs.trainer(model, listeners=[faults.Sabotage(lambda: 1 / 0, 1)]).fit(frame)
+
+    fit_in_every_way()
+    before, descriptors = holdings(spark), psutil.Process().num_fds()
+    for _ in range(2):
+        fit_in_every_way()
+    after = holdings(spark)
+    assert all(after[name] <= before[name] for name in before), (before, after)
+    assert after["scratch"] == 0
+    assert psutil.Process().num_fds() <= descriptors + 2
+
+
+def test_a_workers_memory_is_flat_over_hundreds_of_rounds(spark):
+    class EmitMemory(st.TrainingListener):
+        def on_epoch_end(self, step):
+            if step.worker == 0:
+                step.emit(psutil.Process().memory_info().rss)
+
+    model, events = blobs.model(nn.Linear(8, 8192), nn.Linear(8192, 8)), faults.Events()
+    blobs.trainer(
+        model,
+        stopping=blobs.epochs(6),
+        strategy=st.UpdatesStrategy(local_steps=1),
+        listeners=[EmitMemory(), events],
+    ).fit(blobs.frame(spark, 1000))
+    # One copy of the model for each of these 200 rounds would be 110 MB.
+    assert events.records[-1] - events.records[1] < 20e6
+
+
+@pytest.mark.on("local", "tight")
+def test_torch_gets_the_tasks_cpus_and_the_worker_its_settings_back(spark):
+    class EmitThreads(st.TrainingListener):
+        def on_epoch_start(self, step):
+            step.emit((os.getpid(), torch.get_num_threads()))
+
+    def on_both_workers(action):
+        def run(batches):
+            import pyarrow as pa
+
+            list(batches)
+            yield pa.record_batch({"pid": [os.getpid()], "found": [str(action())]})
+
+        frame = spark.range(2, numPartitions=2).mapInArrow(run, "pid long, found string", True)
+        # Spark takes idle workers in turn, and may have more than two.
+        return dict(row for _ in range(3) for row in frame.collect())
+
+    events = faults.Events()
+    on_both_workers(lambda: (torch.set_num_threads(3), torch.manual_seed(5)))
+    try:
+        blobs.trainer(listeners=[EmitThreads(), events]).fit(blobs.frame(spark, 40))
+        found = on_both_workers(lambda: (torch.get_num_threads(), torch.initial_seed()))
+    finally:
+        on_both_workers(lambda: torch.set_num_threads(1))
+    cpus = int(spark.conf.get("spark.task.cpus", "1"))
+    assert {threads for _, threads in events.records} == {cpus}
+    assert {found[pid] for pid, _ in events.records} == {"(3, 5)"}
+
+
+def test_fits_in_parallel_threads_take_turns(spark):
+    frame = blobs.frame(spark, 100)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: blobs.trainer().fit(frame), range(2))
+    assert first.run.engine == second.run.engine == "resident"
+    blobs.assert_same_weights(first.last_model, second.last_model, tolerance=0)
