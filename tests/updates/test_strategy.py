@@ -176,6 +176,7 @@ def test_bf16_rounds_only_the_update():
         (partial(Strategy, snapshot_rounds=0), "snapshot_rounds=0"),
         (partial(Strategy, compression="fp16"), "Did you mean 'bf16'"),
         (partial(Strategy, outer_optimizer="sgd"), "outer_optimizer='sgd'"),
+        (partial(Strategy, adaptive_lr_scale=0), "adaptive_lr_scale=0"),
         (partial(Strategy.gradient_averaging, outer_optimizer=sgd()), "no effect"),
         (partial(Strategy.diloco, lr=0), "lr=0"),
         (partial(Strategy.diloco, momentum=1), "momentum=1"),

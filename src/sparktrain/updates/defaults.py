@@ -1,11 +1,40 @@
-"""The strategy for `strategy=None`."""
+"""The strategy for `strategy=None`. docs/strategies.md has the measurements behind it."""
+
+import math
+from dataclasses import replace
 
 from sparktrain.updates.strategy import UpdatesStrategy
 
+_SHORTEST_ROUND = 8
+_ROUNDS_PER_EPOCH = 8
+# More helped a little on images, but more momentum made the loss swing on tabular data.
+_OUTER_MOMENTUM = 0.2
+_LARGEST_LR_SCALE = 4.0
+
 
 def longest_round(engine: str) -> int:
+    """On `jobs` a round has to pay for a Spark job, elsewhere only for a collective."""
     return 512 if engine == "jobs" else 32
 
 
 def default_strategy(engine: str, workers: int, steps_per_epoch: int) -> UpdatesStrategy:
-    return UpdatesStrategy(local_steps=longest_round(engine))
+    steps = _local_steps(engine, workers, steps_per_epoch)
+    if workers <= 2:
+        strategy = UpdatesStrategy.parameter_averaging(steps)
+    else:
+        strategy = UpdatesStrategy.diloco(steps, lr=1.0, momentum=_OUTER_MOMENTUM)
+    # Adam divides by the size of one worker's gradient, which is mostly noise. That of the joined
+    # batch is up to sqrt(workers) times smaller, so DDP's steps are as many times longer.
+    return replace(strategy, adaptive_lr_scale=min(math.sqrt(workers), _LARGEST_LR_SCALE))
+
+
+def _local_steps(engine: str, workers: int, steps_per_epoch: int) -> int:
+    longest = longest_round(engine)
+    if engine == "jobs" or workers == 1:
+        return longest
+    rounds = math.ceil(steps_per_epoch / longest)
+    if workers > 2:
+        # Many workers leave each few steps, and an epoch of one or two exchanges learns little.
+        rounds = max(rounds, min(_ROUNDS_PER_EPOCH, steps_per_epoch // _SHORTEST_ROUND))
+    # Rounds of equal length, so that no exchange is spent on an epoch's last step or two.
+    return max(_SHORTEST_ROUND, math.ceil(steps_per_epoch / rounds))

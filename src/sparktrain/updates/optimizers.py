@@ -6,12 +6,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import (
+    SGD,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    NAdam,
+    Optimizer,
+    RAdam,
+    RMSprop,
+    SparseAdam,
+)
 
 from sparktrain import checks
 from sparktrain.config import TrainingConfig
 from sparktrain.errors import ConfigError
 from sparktrain.updates.flat import matching
+
+# These divide each step by the running size of the gradient.
+_ADAPTIVE = (Adam, AdamW, Adagrad, Adamax, NAdam, RAdam, RMSprop, SparseAdam)
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
@@ -52,7 +66,7 @@ def local_optimizer(model: nn.Module, trainable: list[Tensor], config: TrainingC
         if sparse.isdisjoint(group["params"]):
             _fuse(optimizer, group)
         elif type(optimizer).__module__.startswith("torch.") and not isinstance(
-            optimizer, SGD | Adagrad | torch.optim.SparseAdam
+            optimizer, SGD | Adagrad | SparseAdam
         ):
             raise ConfigError(
                 f"optimizer: {type(optimizer).__name__} cannot take the gradients of an embedding "
@@ -100,6 +114,16 @@ def _fuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
     # The CPU kernels walk raw memory, so parameter and gradient must have the same layout.
     if has_kernel and all(p.is_contiguous() for p in parameters):
         group["fused"] = True
+
+
+def scale_adaptive_rates(optimizer: Optimizer, scale: float) -> None:
+    """Decoupled weight decay keeps its strength, because averaging does not shrink it."""
+    if scale == 1 or not isinstance(optimizer, _ADAPTIVE):
+        return
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] * scale
+        if isinstance(optimizer, AdamW) or group.get("decoupled_weight_decay"):
+            group["weight_decay"] = group["weight_decay"] / scale
 
 
 def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -40,6 +40,7 @@ class Replica:
         self.flat = FlatParameters(self.named.values())
         self.buffers = Buffers(model)
         self._optimizer = optimizers.local_optimizer(model, self.flat.parameters, config)
+        optimizers.scale_adaptive_rates(self._optimizer, strategy.adaptive_lr_scale)
         self._fresh_state = _copied(optimizers.export_state(self._optimizer, self.named))
         self._adjusts_gradients = bool(config.l1 or config.l2 or config.clip_norm)
         self._sparse = optimizers.sparse_parameters(model)
@@ -59,6 +60,7 @@ class Replica:
         if settings is not None:
             for group, scheduled in zip(self._optimizer.param_groups, settings, strict=True):
                 group.update(scheduled)
+            optimizers.scale_adaptive_rates(self._optimizer, self.strategy.adaptive_lr_scale)
         if self._adjusts_gradients:
             penalise_and_clip(self.flat.parameters, self._config)
         self._optimizer.step()

@@ -30,6 +30,9 @@ class UpdatesStrategy:
         snapshot_rounds: Rounds between snapshots, besides each epoch's end. None means about
             2048 steps.
         compression: None, or "bf16" to send updates in half the bytes.
+        adaptive_lr_scale: Multiplies the learning rate of a local optimizer that divides by the
+            gradient's running size (Adam and its kin), whose steps averaging would otherwise
+            shrink. Other optimizers, such as SGD, ignore it.
     """
 
     local_steps: int = 16
@@ -40,6 +43,7 @@ class UpdatesStrategy:
     optimizer_state: str = "keep"
     snapshot_rounds: int | None = None
     compression: str | None = None
+    adaptive_lr_scale: float = 1.0
 
     def __post_init__(self) -> None:
         checks.whole("local_steps", self.local_steps)
@@ -52,6 +56,7 @@ class UpdatesStrategy:
         checks.one_of("optimizer_state", self.optimizer_state, ("keep", "average", "reset"))
         checks.whole("snapshot_rounds", self.snapshot_rounds, optional=True)
         checks.one_of("compression", self.compression, (None, "bf16"))
+        checks.positive("adaptive_lr_scale", self.adaptive_lr_scale)
         outer = self.outer_optimizer
         wanted = "a function of the parameters, such as partial(torch.optim.SGD, lr=1.0)"
         checks.require(outer is None or callable(outer), "outer_optimizer", outer, wanted)
@@ -84,11 +89,12 @@ class UpdatesStrategy:
         return cls(local_steps=local_steps, outer_optimizer=outer, **settings)
 
     def __str__(self) -> str:
-        outer = self.outer_optimizer
+        outer, scale = self.outer_optimizer, self.adaptive_lr_scale
         return (
             f"{self.update} updates every {self.local_steps} steps, reduced by "
             f"{name_of(self.local_reducer)} and {name_of(self.all_reducer)}"
             + (f", applied by {name_of(outer)}" if outer else "")
+            + (f", learning rate times {scale:.3g} for Adam and its kin" if scale != 1 else "")
             + f", optimizer state {self.optimizer_state!r}"
             + (f", sent as {self.compression}" if self.compression else "")
         )
