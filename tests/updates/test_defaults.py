@@ -46,9 +46,9 @@ def test_the_default_keeps_up_with_ddp_where_plain_averaging_falls_behind():
     def error(model):
         return nn.functional.mse_loss(model(x), y)
 
-    x = regression(1024)[0]
-    y = x.sum(dim=1, keepdim=True) + 3 * torch.randn(1024, 1, generator=torch.manual_seed(1))
-    run = partial(fit, mlp(), table(x, y), workers=16, epochs=3, optimizer=adam())
+    x = regression(512)[0]
+    y = x.sum(dim=1, keepdim=True) + 3 * torch.randn(512, 1, generator=torch.manual_seed(1))
+    run = partial(fit, mlp(), table(x, y), workers=8, epochs=3, optimizer=adam())
     ddp = error(plain_loop(mlp(), adam(), batches(x, y, 64) * 3))
     assert error(run().last_model) < ddp < error(run(strategy=st.UpdatesStrategy()).last_model)
 

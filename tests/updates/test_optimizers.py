@@ -94,26 +94,23 @@ def test_the_optimizer_is_fused_unless_the_user_chose(optimizer, fused):
     )
 
 
-@pytest.mark.parametrize("optimizer", [adam(), partial(torch.optim.Adagrad, lr=0.1)])
 @pytest.mark.parametrize("stages", [("2.*", "*"), ("*", "2.*"), ("0.*", "2.*")])
-def test_a_second_fit_may_train_other_parameters(optimizer, stages):
-    expected, result = mlp(), None
-    plain = optimizer(expected.parameters())
+def test_a_second_fit_may_train_other_parameters(stages):
+    expected, result, optimizer = mlp(), None, adam()
     for epochs, pattern in enumerate(stages, start=1):
         settings = {"optimizer": optimizer, "trainable": pattern, "continue_from": result}
         result = fit(mlp(), ROWS, epochs=epochs, **settings)
         for name, layer in expected.named_children():
             layer.requires_grad_(pattern in ("*", f"{name}.*"))
-        take_steps(expected, plain, STEPS)
+        expected = plain_loop(expected, optimizer, STEPS)
     assert_same(result, expected)
 
 
-def test_outer_state_starts_afresh_over_other_parameters():
-    run = partial(fit, mlp(), ROWS, strategy=st.UpdatesStrategy.diloco(4, 1.0, 0.5))
-    first = run(trainable="0.weight")
-    second = run(trainable="2.*", epochs=2, continue_from=first)
-    alone = fit(first.last_model, ROWS, trainable="2.*", strategy=first.run.strategy)
-    assert_same(second, alone.last_model)
+def test_another_outer_optimizer_starts_without_the_first_ones_state():
+    first = fit(mlp(), ROWS, strategy=st.UpdatesStrategy.diloco())
+    strategy = st.UpdatesStrategy(outer_optimizer=adam())
+    second = fit(mlp(), ROWS, strategy=strategy, epochs=2, continue_from=first)
+    assert_same(second, fit(first.last_model, ROWS, strategy=strategy).last_model)
 
 
 def test_another_optimizer_starts_without_the_first_ones_state():

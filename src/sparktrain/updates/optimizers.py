@@ -151,13 +151,13 @@ def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str,
 def import_state(
     optimizer: Optimizer, named: Mapping[str, Tensor], exported: Mapping[str, Tensor]
 ) -> None:
-    """State that an earlier fit kept for other parameters or another optimizer is left out."""
+    """What an earlier fit kept for another class of optimizer is left out."""
     held = (p for group in optimizer.param_groups for p in group["params"])
-    numbers: dict[Tensor | None, int] = {parameter: number for number, parameter in enumerate(held)}
+    numbers = {parameter: number for number, parameter in enumerate(held)}
     state: dict[int, dict[str, Any]] = {}
     for key, tensor in exported.items():
         name, owner, entry, kind = key.rsplit("|", 3)
-        if owner != type(optimizer).__name__ or named.get(name) not in numbers:
+        if owner != type(optimizer).__name__:
             continue
         value = tensor.item() if kind == "number" else tensor.clone()
         state.setdefault(numbers[named[name]], {})[entry] = (

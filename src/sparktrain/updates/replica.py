@@ -1,7 +1,6 @@
 """One copy of the model with its optimizers, and applying a round's result to it."""
 
 import math
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +25,7 @@ _STATE = "state/"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The tensors that a fit needs to go on. Parameters that were never trained are left out."""
+    """The tensors that a fit needs to go on. Frozen parameters never change, and are left out."""
 
     weights: Tensors = field(default_factory=dict)
     optimizer: Tensors = field(default_factory=dict)
@@ -44,13 +43,10 @@ class Replica:
         self._fresh_state = _copied(optimizers.export_state(self._optimizer, self.named))
         self._adjusts_gradients = bool(config.l1 or config.l2 or config.clip_norm)
         self._sparse = optimizers.sparse_parameters(model)
-        self._trained_earlier: Tensors = {}
         self._outer = None
         if strategy.outer_optimizer is not None:
             self._outer_values = self.flat.start.clone().requires_grad_()
             own: list[Tensor] = [self._outer_values]
-            # Named after its layout, so that its state is never laid over other parameters.
-            self._outer_named = {f"flat{zlib.crc32(repr(list(self.named)).encode())}": own[0]}
             self._outer = optimizers.build_optimizer(
                 "outer_optimizer", strategy.outer_optimizer, own, own
             )
@@ -130,24 +126,23 @@ class Replica:
             optimizers.import_state(self._optimizer, self.named, state)
 
     def weights(self) -> Tensors:
-        return self._trained_earlier | _copied(self.named | self.buffers.start)
+        return _copied(self.named | self.buffers.start)
 
     def snapshot(self) -> Snapshot:
         outer = {}
         if self._outer is not None:
-            outer = optimizers.export_state(self._outer, self._outer_named)
+            outer = optimizers.export_state(self._outer, {"flat": self._outer_values})
         state = optimizers.export_state(self._optimizer, self.named)
         return Snapshot(self.weights(), _copied(state), _copied(outer))
 
     def restore(self, snapshot: Snapshot) -> None:
         load_weights(self.model, snapshot.weights)
-        frozen = snapshot.weights.keys() - self.named.keys() - self.buffers.start.keys()
-        self._trained_earlier = {name: snapshot.weights[name] for name in sorted(frozen)}
         self.flat.commit()
         self.buffers.adopt(self.buffers.current())
-        optimizers.import_state(self._optimizer, self.named, self._fresh_state | snapshot.optimizer)
+        if snapshot.optimizer:
+            optimizers.import_state(self._optimizer, self.named, snapshot.optimizer)
         if snapshot.outer and self._outer is not None:
-            optimizers.import_state(self._outer, self._outer_named, snapshot.outer)
+            optimizers.import_state(self._outer, {"flat": self._outer_values}, snapshot.outer)
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
