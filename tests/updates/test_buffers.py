@@ -66,3 +66,21 @@ def test_a_buffer_that_changes_shape_is_refused():
 
     with pytest.raises(st.ConfigError, match=r"'marked' changed its shape.*persistent=False"):
         fit(Growing(), table(*regression(8)), workers=2)
+
+
+@pytest.mark.parametrize("only_in_training", [True, False])
+def test_a_buffer_that_forward_creates_is_refused_unless_it_is_a_cache(only_in_training):
+    class Late(nn.Linear):
+        def __init__(self, persistent):
+            super().__init__(4, 1)
+            self.register_buffer("late", None, persistent=persistent)
+
+        def forward(self, x):
+            if self.training or not only_in_training:
+                self.late = x.mean()
+            return super().forward(x)
+
+    rows = table(*regression(8))
+    with pytest.raises(st.ConfigError, match=r"created the buffers 'late'.*persistent=False"):
+        fit(Late(persistent=True), rows, workers=2)
+    assert fit(Late(persistent=False), rows, workers=2).last_model.late is None

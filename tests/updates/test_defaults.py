@@ -42,6 +42,14 @@ def test_rounds_stay_long_where_exchanges_weigh_most():
     assert {default_strategy("jobs", workers, 40).local_steps for workers in (1, 2, 32)} == {512}
 
 
+def test_rprop_gets_whole_gradients():
+    strategy = default_strategy("resident", 4, 10, torch.optim.Rprop(mlp().parameters()))
+    result = fit(
+        mlp(), table(X, Y), workers=4, epochs=3, optimizer=torch.optim.Rprop, strategy=strategy
+    )
+    assert_same(result, plain_loop(mlp(), torch.optim.Rprop, [(X, Y)] * 3))
+
+
 def test_the_default_keeps_up_with_ddp_where_plain_averaging_falls_behind():
     def error(model):
         return nn.functional.mse_loss(model(x), y)

@@ -117,3 +117,26 @@ def test_another_optimizer_starts_without_the_first_ones_state():
     first = fit(mlp(), ROWS, optimizer=sgd(momentum=0.9))
     second = fit(mlp(), ROWS, optimizer=adam(), epochs=2, continue_from=first)
     assert_same(second, plain_loop(first.last_model, adam(), STEPS))
+
+
+def test_state_that_is_not_numbers_is_refused_unless_it_is_reset():
+    class Remembering(torch.optim.SGD):
+        def step(self, closure=None):
+            self.state[self.param_groups[0]["params"][0]]["history"] = [1]
+            return super().step()
+
+    with pytest.raises(st.ConfigError, match=r"Remembering keeps a list.*'reset'"):
+        fit(mlp(), ROWS, optimizer=Remembering)
+    result = fit(
+        mlp(), ROWS, optimizer=Remembering, strategy=st.UpdatesStrategy(optimizer_state="reset")
+    )
+    assert_same(result, plain_loop(mlp(), torch.optim.SGD, STEPS))
+
+
+def test_sgd_takes_sparse_gradients_that_no_module_announces():
+    class Lookup(nn.Embedding):
+        def forward(self, ids):
+            return nn.functional.embedding(ids, self.weight, sparse=True)
+
+    model, ids = Lookup(16, 1), torch.arange(16)
+    assert_same(fit(model, table(ids, Y)), plain_loop(model, sgd(), batches(ids, Y)))

@@ -1,8 +1,11 @@
 """Merging a model's buffers, which bypass the reducers."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor, nn
 
+from sparktrain import checks
 from sparktrain.errors import ConfigError
 from sparktrain.updates.pool import Pool
 
@@ -15,8 +18,17 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
+def refuse_new_buffers(names: Collection[str]) -> None:
+    if names:
+        raise ConfigError(
+            f"forward created the buffers {checks.some_of(sorted(names))}, so workers cannot merge "
+            "them. Give each a tensor in __init__, or register it with persistent=False."
+        )
+
+
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
+        self._model, self._count = model, len(list(model.buffers()))
         self.start = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
         # By owner, because a module may rebind a buffer instead of writing into it.
         places = {name: name.rpartition(".") for name in self.start}
@@ -27,6 +39,9 @@ class Buffers:
 
     def offer(self, pool: Pool, weight: float) -> None:
         """Add the buffers that this round changed."""
+        if (count := len(list(self._model.buffers()))) != self._count:
+            refuse_new_buffers(saved_buffers(self._model).keys() - self.start.keys())
+            self._count = count
         for name, buffer in self.current().items():
             start = self.start[name]
             if buffer.shape != start.shape:

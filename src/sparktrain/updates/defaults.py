@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from torch.optim import Optimizer, Rprop
+
 from sparktrain.updates.strategy import UpdatesStrategy
 
 _SHORTEST_ROUND = 8
@@ -17,8 +19,13 @@ def longest_round(engine: str) -> int:
     return 512 if engine == "jobs" else 32
 
 
-def default_strategy(engine: str, workers: int, steps_per_epoch: int) -> UpdatesStrategy:
+def default_strategy(
+    engine: str, workers: int, steps_per_epoch: int, optimizer: Optimizer | None = None
+) -> UpdatesStrategy:
     steps = _local_steps(engine, workers, steps_per_epoch)
+    if workers > 1 and isinstance(optimizer, Rprop):
+        # Rprop follows the gradient's signs alone, and a small batch gets too many of them wrong.
+        return UpdatesStrategy.gradient_averaging(steps)
     if workers <= 2:
         strategy = UpdatesStrategy.parameter_averaging(steps)
     else:

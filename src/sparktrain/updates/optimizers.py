@@ -105,11 +105,10 @@ def _fuse(optimizer: Optimizer, group: dict[str, Any]) -> None:
     if chosen or group.get("differentiable") or group.get("capturable"):
         return
     parameters = group["params"]
-    has_kernel = (
-        type(optimizer) in (Adam, AdamW)
-        or (type(optimizer) is Adagrad and all(p.is_cpu for p in parameters))
-        # Fused SGD fails when only some parameters have a momentum buffer yet.
-        or (type(optimizer) is SGD and not group["momentum"])
+    # Not SGD: its fused form fails on sparse gradients, and when only some parameters have a
+    # momentum buffer yet.
+    has_kernel = type(optimizer) in (Adam, AdamW) or (
+        type(optimizer) is Adagrad and all(p.is_cpu for p in parameters)
     )
     # The CPU kernels walk raw memory, so parameter and gradient must have the same layout.
     if has_kernel and all(p.is_contiguous() for p in parameters):

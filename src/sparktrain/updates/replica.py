@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparktrain.config import TrainingConfig
 from sparktrain.updates import optimizers
-from sparktrain.updates.buffers import Buffers
+from sparktrain.updates.buffers import Buffers, refuse_new_buffers
 from sparktrain.updates.contribution import Merged
 from sparktrain.updates.flat import FlatParameters, mark_trainable
 from sparktrain.updates.gradients import penalise_and_clip
@@ -147,6 +147,7 @@ class Replica:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     held: Tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    refuse_new_buffers(weights.keys() - held.keys())
     for name, tensor in weights.items():
         held[name].data.copy_(tensor)
     return model
