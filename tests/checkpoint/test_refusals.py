@@ -55,7 +55,8 @@ OTHER_RUNS = {
     r"loss buffers is \[\] there": changed(loss=nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))),
     "schedule is None there": changed(schedule=lambda optimizer, run: None),
     "score name is loss there and accuracy here": {"score": "accuracy"},
-    "strategy description is .* there and auto here": {"strategy": None},
+    "strategy choice is explicit there and auto here": {"strategy": None},
+    "strategy local_steps is 2 there and 3 here": {"strategy": st.UpdatesStrategy(local_steps=3)},
     r"label columns is \[y\] there and \[onehot\] here": changed(labels="onehot"),
     "column 'y' type is int64 there and int32 here": {
         "rows": iris.TRAINING.set_column(1, "y", iris.TRAINING["y"].cast("int32"))

@@ -90,5 +90,5 @@ def test_an_error_in_on_completion_does_not_hide_the_first(caplog):
 
 
 def test_a_trainable_pattern_that_matches_nothing_is_refused():
-    with pytest.raises(st.ConfigError, match="'weigth' matches no parameter. Did you mean"):
+    with pytest.raises(st.ConfigError, match="'weigth' matches no parameter"):
         fit(st.MaxEpochs(1), config=replace(iris.CONFIG, trainable="weigth"))

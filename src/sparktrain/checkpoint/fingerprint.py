@@ -48,10 +48,7 @@ def of_fit(
             "name": score_name(stopping),
             "maximize": maximizes(stopping, config.minimize),
         },
-        "strategy": {
-            "description": str(strategy or "auto"),
-            "snapshot_rounds": strategy and strategy.snapshot_rounds,
-        },
+        "strategy": {"choice": "explicit", **vars(strategy)} if strategy else {"choice": "auto"},
         **_schema(task),
     }
     return {

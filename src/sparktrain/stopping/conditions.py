@@ -39,7 +39,10 @@ class MaxRounds:
 
 @dataclass(frozen=True)
 class MaxTime:
-    """Stop after the first round that ends `seconds` or more after `fit` was called."""
+    """Stop after the first round that ends `seconds` or more after `fit` was called.
+
+    A resumed fit counts on from its checkpoint's time.
+    """
 
     seconds: float
 
