@@ -1,0 +1,74 @@
+"""Whole files on any file system that Spark writes to, which DataFrames cannot name or fill."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from sparktrain.errors import ConfigError
+from sparktrain.spark.session import is_connect
+
+
+class SparkPath:
+    """A path as Spark reads it: with its default file system, connectors and credentials."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        if is_connect(spark):
+            raise ConfigError(
+                "a Spark Connect client cannot reach Spark's file systems, so it cannot save or "
+                "load this stage. Use a classic session, or save model.module with safetensors "
+                "and wrap it again with from_module."
+            )
+        # PySpark has no public way to Hadoop's FileSystem.
+        session: Any = spark
+        self._spark, self._parse = spark, session._jvm.org.apache.hadoop.fs.Path
+        settings = session._jsparkSession.sessionState().newHadoopConf()
+        self._system = self._parse(path).getFileSystem(settings)
+        self._path = self._system.makeQualified(self._parse(path))
+
+    def __str__(self) -> str:
+        return self._path.toString()
+
+    def __truediv__(self, name: str) -> "SparkPath":
+        return SparkPath(self._spark, f"{self}/{name}")
+
+    def for_pyarrow(self) -> str:
+        uri = self._path.toUri()
+        return uri.getPath() if uri.getScheme() == "file" else uri.toASCIIString()
+
+    def holds(self, other: "SparkPath") -> bool:
+        """Whether `other` is this path, or lies below it."""
+        return f"{other}/".startswith(f"{str(self).rstrip('/')}/")
+
+    def exists(self) -> bool:
+        return self._system.exists(self._path)
+
+    def is_file(self) -> bool:
+        return self._system.isFile(self._path)
+
+    def names(self) -> set[str]:
+        """What a directory holds; nothing if it is missing. A file lists itself."""
+        listed = self._system.listStatus(self._path) if self.exists() else ()
+        return {status.getPath().getName() for status in listed}
+
+    def read(self) -> bytes:
+        # Through a local file, because Py4J would send the bytes as one Base64 string.
+        with tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "content")
+            self._system.copyToLocalFile(False, self._path, self._parse(f"file:{local}"), True)
+            return local.read_bytes()
+
+    def write(self, content: bytes) -> None:
+        """Fails if the file exists."""
+        with tempfile.TemporaryDirectory() as folder:
+            (local := Path(folder, "content")).write_bytes(content)
+            self._system.copyFromLocalFile(False, False, self._parse(f"file:{local}"), self._path)
+
+    def delete(self) -> None:
+        if not self._system.delete(self._path, True) and self.exists():
+            raise ConfigError(f"{self} cannot be deleted. Check its permissions.")
+
+    def move_to(self, target: "SparkPath") -> None:
+        if not self._system.rename(self._path, target._path):
+            raise ConfigError(f"{self} cannot be renamed to {target}. Check the permissions.")

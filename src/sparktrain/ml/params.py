@@ -1,0 +1,196 @@
+"""The stages' Params, each checked when it is set."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from os import PathLike, fspath
+from typing import Any, Self
+
+import numpy as np
+from pyspark.ml.param import Param, Params, shared
+
+from sparktrain import checks
+from sparktrain.cluster import Cluster
+from sparktrain.config import TrainingConfig
+from sparktrain.errors import ConfigError
+from sparktrain.stopping.config import EarlyStoppingConfig
+from sparktrain.updates.strategy import UpdatesStrategy
+
+Check = Callable[[str, Any], Any]
+
+
+def param(name: str, doc: str, check: Check) -> Param:
+    return Param(Params._dummy(), name, doc, lambda value: check(name, value))
+
+
+def setter(name: str) -> Callable[[Any, Any], Any]:
+    def set_param(self: "CheckedParams", value: Any) -> "CheckedParams":
+        return self.setParams(**{name: value})
+
+    set_param.__doc__ = f"Sets the Param {name}, and returns this stage."
+    return set_param
+
+
+def accessors(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]:
+    def get_param(self: "CheckedParams") -> Any:
+        return self._value(name)
+
+    get_param.__doc__ = f"The Param {name}, or its default, or None."
+    return get_param, setter(name)
+
+
+def _whole(at_least: int) -> Check:
+    def check(name: str, value: Any) -> int:
+        checks.whole(name, value, at_least)
+        return int(value)
+
+    return check
+
+
+def _instance(kind: Any, wanted: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        checks.require(isinstance(value, kind), name, value, wanted)
+        return fspath(value) if isinstance(value, PathLike) else value
+
+    return check
+
+
+def _rate(name: str, value: Any) -> float:
+    checks.not_negative(name, value)
+    return float(value)
+
+
+def _fraction(name: str, value: Any) -> float:
+    checks.require(checks.is_finite(value) and 0 <= value < 1, name, value, "0, or a share below 1")
+    return float(value)
+
+
+def _widths(name: str, value: Any) -> list[int]:
+    checks.require(isinstance(value, list | tuple | np.ndarray), name, value, "a list of widths")
+    return [_whole(1)(name, width) for width in value]
+
+
+def _module(name: str, value: Any) -> Any:
+    wanted = "an nn.Module, or a function (input width, output width) -> nn.Module"
+    checks.require(callable(value), name, value, wanted)
+    return value
+
+
+def _config(name: str, value: Any) -> Any:
+    wanted = "an st.TrainingConfig, or a dict of some of its fields"
+    checks.require(isinstance(value, TrainingConfig | Mapping), name, value, wanted)
+    for key in value if isinstance(value, Mapping) else ():
+        checks.one_of(f"{name} key", key, [field.name for field in fields(TrainingConfig)])
+    return value
+
+
+class CheckedParams(Params):
+    def setParams(self, **params: Any) -> Self:
+        """Sets Params by name. None restores a Param's default."""
+        for name, value in params.items():
+            if not self.hasParam(name):
+                known = [each.name for each in self.params]
+                raise ConfigError(
+                    f"{type(self).__name__} has no Param {name!r}."
+                    f"{checks.near_misses(name, known)} Its Params are {', '.join(known)}."
+                )
+            if value is None:
+                self.clear(self.getParam(name))
+            else:
+                self._set(**{name: value})
+        return self
+
+    def _value(self, name: str) -> Any:
+        return self.getOrDefault(name) if self.isDefined(name) else None
+
+    def _chosen(self, name: str) -> Any:
+        """What the user set. An empty column name means none, as in Spark's own stages."""
+        value = self.getOrDefault(name) if self.isSet(name) else None
+        return None if value == "" else value
+
+
+class TorchParams(
+    CheckedParams,
+    shared.HasFeaturesCol,
+    shared.HasLabelCol,
+    shared.HasPredictionCol,
+    shared.HasWeightCol,
+    shared.HasValidationIndicatorCol,
+    shared.HasSeed,
+):
+    """Those that JSON can hold, which a model takes over from its estimator."""
+
+    maxEpochs = param("maxEpochs", "most passes over the training rows", _whole(1))
+    patience = param("patience", "stop after so many epochs without a gain; 0 for never", _whole(0))
+    learningRate = param("learningRate", "the optimizer's learning rate", _rate)
+    batchSize = param("batchSize", "rows per worker per step", _whole(1))
+    numWorkers = param("numWorkers", "model replicas; unset takes the free task slots", _whole(1))
+    hiddenLayers = param("hiddenLayers", "the MLP's hidden widths, if there is no module", _widths)
+    validationFraction = param(
+        "validationFraction", "share of rows held out, without validationIndicatorCol", _fraction
+    )
+    predictionBatchSize = param(
+        "predictionBatchSize", "rows per call in transform; unset is 16 x batchSize", _whole(1)
+    )
+
+    getMaxEpochs, setMaxEpochs = accessors("maxEpochs")
+    getPatience, setPatience = accessors("patience")
+    getLearningRate, setLearningRate = accessors("learningRate")
+    getBatchSize, setBatchSize = accessors("batchSize")
+    getNumWorkers, setNumWorkers = accessors("numWorkers")
+    getHiddenLayers, setHiddenLayers = accessors("hiddenLayers")
+    getValidationFraction, setValidationFraction = accessors("validationFraction")
+    getPredictionBatchSize, setPredictionBatchSize = accessors("predictionBatchSize")
+    setFeaturesCol = setter("featuresCol")
+    setLabelCol = setter("labelCol")
+    setPredictionCol = setter("predictionCol")
+    setWeightCol = setter("weightCol")
+    setValidationIndicatorCol = setter("validationIndicatorCol")
+    setSeed = setter("seed")
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Spark's default seed is a string's hash, which differs between processes.
+        self._setDefault(seed=0, maxEpochs=20, patience=3, learningRate=1e-3, batchSize=64)
+        self._setDefault(hiddenLayers=[128, 64], validationFraction=0.1)
+
+
+class ClassParams(shared.HasProbabilityCol, shared.HasRawPredictionCol):
+    setProbabilityCol = setter("probabilityCol")
+    setRawPredictionCol = setter("rawPredictionCol")
+
+
+class TrainerParams(CheckedParams):
+    """Those that only a fit needs."""
+
+    module = param("module", "an nn.Module, or a function of the input and output widths", _module)
+    config = param("config", "an st.TrainingConfig, or a dict of some of its fields", _config)
+    stopping = param(
+        "stopping",
+        "the score and the conditions",
+        _instance(EarlyStoppingConfig, "an st.EarlyStoppingConfig"),
+    )
+    strategy = param(
+        "strategy", "how updates are combined", _instance(UpdatesStrategy, "an st.UpdatesStrategy")
+    )
+    cluster = param("cluster", "engine, device and time-outs", _instance(Cluster, "an st.Cluster"))
+    listeners = param("listeners", "driver and worker listeners", _instance(list | tuple, "a list"))
+    checkpointDir = param(
+        "checkpointDir",
+        "where each distinct fit keeps its checkpoints, in a directory of its own",
+        _instance(str | PathLike, "a path or a URI"),
+    )
+    progress = param(
+        "progress", "True for a bar, False for nothing", _instance(bool, "True or False")
+    )
+
+    getModule, setModule = accessors("module")
+    getConfig, setConfig = accessors("config")
+    getStopping, setStopping = accessors("stopping")
+    getStrategy, setStrategy = accessors("strategy")
+    getCluster, setCluster = accessors("cluster")
+    getListeners, setListeners = accessors("listeners")
+    getCheckpointDir, setCheckpointDir = accessors("checkpointDir")
+    getProgress, setProgress = accessors("progress")
+
+
+OBJECT_PARAMS = ("module", "config", "stopping", "strategy", "cluster", "listeners")

@@ -1,0 +1,58 @@
+"""A checkpoint directory for each distinct fit, because one stage is fitted to many folds."""
+
+import hashlib
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparktrain.config import TrainingConfig
+from sparktrain.data.plan import kind_of, plan_table, sources_of
+from sparktrain.spark.columns import Columns
+
+_locks: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_locks_lock = threading.Lock()
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@contextmanager
+def own_directory(
+    root: str | None, frame: DataFrame, config: TrainingConfig, validation: Any, settings: Any
+) -> Iterator[str | None]:
+    """The same rows and settings get the same directory in every process, one fit at a time."""
+    if not root:
+        yield None
+        return
+    described = repr((_rows_summary(frame, config, validation), config, validation, settings))
+    name = f"fit-{digest(re.sub(' at 0x[0-9a-fA-F]+', '', described).encode())}"
+    place, mark, query = root.partition("?") if "://" in root else (root, "", "")
+    with _locks_lock:
+        lock = _locks.setdefault(name, threading.RLock())
+    with lock:
+        yield f"{place.rstrip('/')}/{name}{mark}{query}"
+
+
+def _rows_summary(frame: DataFrame, config: TrainingConfig, validation: Any) -> tuple[Any, ...]:
+    """The same for the same rows, in any order and any partitions."""
+    columns = Columns(frame)
+    names = plan_table(sources_of(config), config.collate, columns.type_of, torch.float32).columns
+    names += [validation] if isinstance(validation, str) else []
+    hashed = F.xxhash64(*(_coarse(columns, name) for name in names))
+    return tuple(frame.select(F.count("*"), F.sum(hashed.cast("decimal(20)"))).collect()[0])
+
+
+def _coarse(columns: Columns, name: str) -> Column:
+    """Without a double's last digits, which differ between two fits of a scaler upstream."""
+    column, spark_type = columns.find(name)
+    if kind_of(columns.type_of(name)).leaf == "other":
+        return column
+    return column.cast(spark_type.simpleString().replace("double", "float"))

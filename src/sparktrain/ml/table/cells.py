@@ -1,0 +1,123 @@
+"""What a cell means, as JVM expressions that training and prediction share."""
+
+from pyspark.ml.functions import vector_to_array
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparktrain.errors import DataError
+from sparktrain.spark.columns import Columns, quoted
+
+# Marks our own words within the trace of a failed Spark job.
+REFUSAL = "sparktrain refuses: "
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|[+-]\d\d(:?\d\d)?)?)?$"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_OTHER_DATE = (
+    r"(?i)^(\d{1,4}([/.-])\d\d?\2\d{1,4}"
+    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ].*)?$"
+)
+# Digits with separators, a currency or a unit. Ordinals such as "1st" are categories.
+_OTHER_NUMBER = (
+    r"(?i)^(?!\d+(st|nd|rd|th)$)[-+(\u2212]?\p{Sc}?\h?-?[.,]?\p{Nd}[\p{Nd}.,'\h]*"
+    r"(e[+-]?\d+)?[\p{L}\p{Sc}%°/²³)]{0,8}$"
+)
+_SECONDS_A_DAY = 86_400
+
+
+class Cells:
+    """One column. Each reading of it is null where a cell is missing."""
+
+    def __init__(self, frame: DataFrame, name: str, decimal_comma: bool = False) -> None:
+        Columns(frame).find(name)
+        self.name, self._decimal_comma = name, decimal_comma
+        self.column = quoted(name)
+        fields = sorted(frame.schema, key=lambda field: field.name != name)
+        self.type = next(f.dataType for f in fields if f.name.lower() == name.lower())
+
+    def typed_role(self) -> str | None:
+        """None for text, whose role depends on what it says."""
+        kind = self.type
+        is_list = isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.NumericType)
+        if is_list or isinstance(kind, VectorUDT):
+            return "vector"
+        if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType):
+            return "date"
+        if isinstance(kind, T.NumericType | T.BooleanType):
+            return "number" if isinstance(kind, T.NumericType) else "boolean"
+        return None if isinstance(kind, T.StringType | T.CharType | T.VarcharType) else "ignored"
+
+    def text(self) -> Column:
+        trimmed = F.trim(self.column.cast("string"))
+        return F.when(~F.lower(trimmed).isin(*_MISSING), trimmed)
+
+    def category(self) -> Column:
+        """One code reads 7 in a CSV file and 7.0 in a column of doubles."""
+        return F.regexp_replace(self.text(), r"^(-?\d+)\.0+$", "$1")
+
+    def number(self) -> Column:
+        """Booleans are 0 and 1."""
+        if self.typed_role() in ("number", "boolean"):
+            value = F.nanvl(self.column.cast("double"), F.lit(None).cast("double"))
+        else:
+            text = self.text()
+            plain = with_points(text, self._decimal_comma)
+            value = (
+                F.when(plain.rlike(_NUMBER), plain)
+                .when(F.lower(text) == "true", "1")
+                .when(F.lower(text) == "false", "0")
+                .when(text.isNotNull(), self._refusal("no plain number"))
+                .cast("double")
+            )
+        return F.when(F.abs(value) == float("inf"), self._refusal("infinite")).otherwise(value)
+
+    def days(self) -> Column:
+        """Since 1970: by UTC for an instant, and by the clock as it is written for the rest."""
+        if isinstance(self.type, T.TimestampType):
+            return F.unix_seconds(self.column) / _SECONDS_A_DAY
+        text = self.text()
+        day = F.try_to_timestamp(F.when(text.rlike(_ISO_DATE), F.substring(text, 1, 10)))
+        padded = F.when(day.isNotNull(), F.rpad(text, 16, "0"))
+        hours, minutes = (F.substring(padded, at, 2).cast("int") for at in (12, 15))
+        days = F.unix_date(day.cast("date")) + (hours + minutes / 60) / 24
+        return F.when(text.isNotNull(), F.coalesce(days, self._refusal("no date like 2024-01-31")))
+
+    def vector(self) -> Column:
+        if self.typed_role() != "vector":
+            raise DataError(f"column {self.name!r} is {self.type.simpleString()}, not an array.")
+        if isinstance(self.type, VectorUDT):
+            return F.when(self.column.isNotNull(), vector_to_array(self.column))
+        return self.column.cast("array<double>")
+
+    def _refusal(self, fault: str) -> Column:
+        shown = F.regexp_replace(F.substring(self.column.cast("string"), 1, 60), r"\p{Cntrl}", " ")
+        return refusal(
+            F.lit(f"column {self.name!r} holds '"),
+            shown,
+            F.lit(f"', which is {fault}. Correct or empty that cell."),
+        )
+
+
+def refusal(*parts: Column) -> Column:
+    return F.raise_error(F.concat(F.lit(REFUSAL), *parts))
+
+
+def with_points(text: Column, decimal_comma: bool) -> Column:
+    # Swapped, so that beside decimal commas "1.234" is refused, and not read as a small number.
+    return F.translate(text, ",.", ".,") if decimal_comma else text
+
+
+def form_of(text: Column, decimal_comma: bool) -> Column:
+    """What a text looks like."""
+    return (
+        F.when(with_points(text, decimal_comma).rlike(_NUMBER), "number")
+        .when(F.lower(text).isin("true", "false"), "boolean")
+        .when(text.rlike(_ISO_DATE), "date")
+        .when(text.rlike(_OTHER_DATE), "other date")
+        .when(text.rlike(_OTHER_NUMBER), "other number")
+        .when(text.contains("\ufffd"), "garbled")
+        .otherwise("text")
+    )
