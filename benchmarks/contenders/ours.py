@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from pyspark.sql import SparkSession
 import sparktrain as st
 from benchmarks import WORKERS, tables
 from benchmarks.task import Epoch, Fit, Task
+from sparktrain.updates.defaults import default_strategy
 
 
 class Recorder(st.EarlyStoppingListener):
@@ -59,7 +61,7 @@ def fit(
             if progress.epoch_done and progress.score is not None
         ],
         weights=result.best_model.state_dict(),
-        bytes_exchanged=result.bytes_exchanged,
+        bytes_exchanged=result.bytes_exchanged // WORKERS,
         local_steps=recorder.run.strategy.local_steps,
     )
 
@@ -69,7 +71,9 @@ def gradient_averaging(spark: SparkSession, task: Task) -> Fit:
 
 
 def bf16(spark: SparkSession, task: Task, local_steps: int) -> Fit:
-    return fit(spark, task, st.UpdatesStrategy(local_steps=local_steps, compression="bf16"))
+    """The default strategy, but for the compression."""
+    default = default_strategy("resident", WORKERS, local_steps)
+    return fit(spark, task, replace(default, local_steps=local_steps, compression="bf16"))
 
 
 def jobs(spark: SparkSession, task: Task) -> Fit:

@@ -1,6 +1,10 @@
 """Every use of a private or undocumented API of PySpark, torch and torchmetrics, with its reason.
 
 Check this file first when one of them is upgraded.
+
+`sparktrain.ml` also uses the protected members of `pyspark.ml.param.Params` that every Python stage
+needs, and that must be called on `self`: `_dummy`, `_set`, `_setDefault`, `_paramMap`, `_resetUid`
+and `_copyValues`.
 """
 
 import os
@@ -22,6 +26,11 @@ def physical_plan(frame: Any) -> str:
     if type(frame).__module__.startswith("pyspark.sql.connect"):
         return frame._explain_string()
     return frame._jdf.queryExecution().executedPlan().toString()
+
+
+def hadoop(spark: Any) -> tuple[Any, Any]:
+    """Hadoop's `Path` class and the session's settings: the only way to Spark's file systems."""
+    return spark._jvm.org.apache.hadoop.fs.Path, spark._jsparkSession.sessionState().newHadoopConf()
 
 
 def arrow_type(spark_type: Any) -> Any:

@@ -13,10 +13,11 @@ import sparktrain as st
 from sparktrain.data import shard as shard_module
 from sparktrain.data.feed import Feed
 from sparktrain.data.order import Batching
-from sparktrain.data.shard import Decoder, write_shard
+from sparktrain.data.shard import Decoder
 from sparktrain.data.summary import ShardSummary, TableSummary, combined
 from tests.support.shards import (
     VECTOR,
+    write_shard,
     config_of,
     dense,
     pieces_of,
@@ -71,7 +72,7 @@ def test_a_load_that_fails_leaves_nothing(scratch):
 def test_loading_needs_memory_for_one_piece_and_not_for_the_shard():
     piece = pa.table({"x": pa.FixedSizeListArray.from_arrays(np.ones(2**16), 64)})
     tracemalloc.start()
-    shard = write_shard(plan_of(piece, config_of()), pieces_of(piece) * 100, {})
+    shard = write_shard(plan_of(piece, config_of()), pieces_of(piece) * 100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert shard.batch(np.array([100 * 1024 - 1])).args[0].sum() == 64
@@ -131,9 +132,9 @@ def test_empty_pieces_are_passed_over():
     plan = plan_of(table, config_of(features=st.Input("x", pad=0, max_length=5)))
     (piece,) = pieces_of(table)
     nothing = {"x": piece["x"][:0]}
-    shard = write_shard(plan, [nothing, piece, nothing], {})
+    shard = write_shard(plan, [nothing, piece, nothing])
     assert [batch.args[0].tolist() for batch in shard.in_order(9)] == [[[1, 0], [2, 3]]]
-    assert list(write_shard(plan, [nothing], {}).in_order(9)) == []
+    assert list(write_shard(plan, [nothing]).in_order(9)) == []
     assert list(Decoder(plan).in_memory(nothing).in_order(9)) == []
 
 

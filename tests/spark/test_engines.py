@@ -212,7 +212,10 @@ def test_a_20_mb_model_trains_on_8_workers_under_a_small_result_limit(spark):
     model = nn.Sequential(nn.Linear(4, 2300), nn.Linear(2300, 2300), nn.Linear(2300, 2))
     optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
     config = blobs.config(shuffle=False, optimizer=optimizer)
-    result = blobs.trainer(model, config, blobs.epochs(1), workers=8).fit(blobs.frame(spark, 80))
+    trainer = blobs.trainer(
+        model, config, blobs.epochs(1), workers=8, strategy=st.UpdatesStrategy()
+    )
+    result = trainer.fit(blobs.frame(spark, 80))
     features, labels = map(torch.from_numpy, blobs.arrays(80))
     config.loss(model(features), labels).backward()
     optimizer(model.parameters()).step()

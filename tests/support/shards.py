@@ -9,7 +9,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.data.plan import float_type, plan_table, sources_of
-from sparktrain.data.shard import write_shard
+from sparktrain.data.shard import ShardWriter
 from sparktrain.worker.loading import load_shards, objective_for
 from sparktrain.worker.task import Task
 
@@ -60,10 +60,17 @@ def pieces_of(table, rows=None):
     return [dict(zip(table.column_names, batch.columns, strict=True)) for batch in batches]
 
 
+def write_shard(plan, pieces):
+    writer = ShardWriter(plan)
+    for arrays in pieces:
+        writer.append(arrays)
+    return writer.finish()
+
+
 def shard_of(columns, piece_rows=None, floats=torch.float32, **settings):
     table = table_of(columns)
     plan = plan_of(table, config_of(**settings), floats)
-    return write_shard(plan, pieces_of(table, piece_rows), {})
+    return write_shard(plan, pieces_of(table, piece_rows))
 
 
 def batch_of(columns, **settings):

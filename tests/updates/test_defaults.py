@@ -43,10 +43,7 @@ def test_rounds_stay_long_where_exchanges_weigh_most():
 
 
 def test_rprop_gets_whole_gradients():
-    strategy = default_strategy("resident", 4, 10, torch.optim.Rprop(mlp().parameters()))
-    result = fit(
-        mlp(), table(X, Y), workers=4, epochs=3, optimizer=torch.optim.Rprop, strategy=strategy
-    )
+    result = fit(mlp(), table(X, Y), workers=4, epochs=3, optimizer=torch.optim.Rprop)
     assert_same(result, plain_loop(mlp(), torch.optim.Rprop, [(X, Y)] * 3))
 
 

@@ -70,10 +70,15 @@ class EpochOrder:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def blocks_of(self, steps: range) -> np.ndarray:
-        """The numbers of the blocks that hold these steps' rows."""
-        own = range(steps.start, min(steps.stop, self._batching.steps(self._rows)))
-        rows = np.concatenate([self._starts[:0], *map(self.rows_of, own)])
-        return np.unique(rows // self._batching.block_rows)
+        """The numbers of the blocks in the windows that these steps draw their rows from."""
+        batching = self._batching
+        last_step = min(steps.stop, batching.steps(self._rows)) - 1
+        if last_step < steps.start:
+            return self._starts[:0]
+        last_window = (batching.bounds(self._rows, last_step)[1] - 1) // batching.window_rows
+        windows = range(self.window_of(steps.start), last_window + 1)
+        starts = np.concatenate([self.ranges(window)[0] for window in windows])
+        return np.unique(starts // batching.block_rows)
 
     def window_of(self, step: int) -> int:
         return step * self._batching.batch_size // self._batching.window_rows

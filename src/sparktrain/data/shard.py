@@ -132,13 +132,6 @@ class ShardWriter:
         return Shard(self._plan, self._rows, parts)
 
 
-def write_shard(plan: TablePlan, tables: Iterable[Arrays], shapes: Shapes) -> Shard:
-    writer = ShardWriter(plan, dict(shapes))
-    for arrays in tables:
-        writer.append(arrays)
-    return writer.finish()
-
-
 def row_count(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
 

@@ -32,7 +32,8 @@ def arrange(
     """Also brings `state` into line, if it was reached under another arrangement."""
     batching, at = recipe.batching(engine), state.counters
     steps = max(batching.steps(shard.training.rows) for shard in shards)
-    strategy = recipe.strategy or defaults.default_strategy(engine, len(shards), steps)
+    optimizer = recipe.optimizer()
+    strategy = recipe.strategy or defaults.default_strategy(engine, len(shards), steps, optimizer)
     rounds = Rounds(strategy, engine, steps)
     _adopt_strategy(state, strategy)
     _adopt_layout(state, _layout(batching, strategy, shards), rounds.optimizer_steps_per_epoch)
@@ -50,7 +51,7 @@ def arrange(
         score_name=score_name(recipe.stopping),
         first_round=at.round,
     )
-    schedule = Schedule(recipe.config, recipe.optimizer(), run)
+    schedule = Schedule(recipe.config, optimizer, run)
     schedule.catch_up(at.optimizer_steps, at.epoch, [score.value for score in state.scores])
     chosen = "" if recipe.strategy else "chosen strategy: "
     log.info(f"{run.rows:,} rows on %d %s worker(s); %s%s", run.workers, engine, chosen, strategy)

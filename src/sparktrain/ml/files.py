@@ -2,10 +2,10 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from pyspark.sql import SparkSession
 
+from sparktrain import private_apis
 from sparktrain.errors import ConfigError
 from sparktrain.spark.session import is_connect
 
@@ -20,10 +20,8 @@ class SparkPath:
                 "load this stage. Use a classic session, or save model.module with safetensors "
                 "and wrap it again with from_module."
             )
-        # PySpark has no public way to Hadoop's FileSystem.
-        session: Any = spark
-        self._spark, self._parse = spark, session._jvm.org.apache.hadoop.fs.Path
-        settings = session._jsparkSession.sessionState().newHadoopConf()
+        self._spark = spark
+        self._parse, settings = private_apis.hadoop(spark)
         self._system = self._parse(path).getFileSystem(settings)
         self._path = self._system.makeQualified(self._parse(path))
 

@@ -90,15 +90,8 @@ def unpacked(
 
 def round_filter(order: RoundOrder, batching: Batching, sizes: Sequence[int]) -> str:
     """An SQL condition for the blocks of a round. Spark skips cached data by ranges, not sets."""
-    wanted = [np.array([SUMMARY])]
-    for rows in set(sizes):
-        last_step = min(order.steps.stop, batching.steps(rows)) - 1
-        if last_step < order.steps.start:
-            continue
-        epoch = EpochOrder(batching, rows, order.epoch, worker=0)
-        last_window = (batching.bounds(rows, last_step)[1] - 1) // batching.window_rows
-        for window in range(epoch.window_of(order.steps.start), last_window + 1):
-            wanted.append(epoch.ranges(window)[0] // batching.block_rows)
-    blocks = np.unique(np.concatenate(wanted))
+    epochs = (EpochOrder(batching, rows, order.epoch, worker=0) for rows in set(sizes))
+    wanted = [epoch.blocks_of(order.steps) for epoch in epochs]
+    blocks = np.unique(np.concatenate([np.array([SUMMARY]), *wanted]))
     runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)
     return " OR ".join(f"(part >= {run[0]} AND part <= {run[-1]})" for run in runs)
