@@ -1,0 +1,109 @@
+"""Programs written against a release keep working: no public name or parameter disappears.
+
+To record additions, run `python -m tests.test_public_surface`. It keeps all that was there.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from pyspark.ml.param import Param
+
+import sparktrain
+import sparktrain.ml
+
+ROOT = Path(__file__).parent.parent
+RECORD = Path(__file__).with_name("public_surface.json")
+EXPORTS = {
+    f"{prefix}.{name}": getattr(module, name)
+    for prefix, module in {"st": sparktrain, "st.reducers": sparktrain.reducers}.items()
+    | {"ml": sparktrain.ml}.items()
+    for name in module.__all__
+}
+
+
+def is_ours(thing):
+    return str(getattr(thing, "__module__", "")).startswith("sparktrain")
+
+
+def ways_to_call(function):
+    """Each keyword, each position, and each argument that may be left out."""
+    parameters = inspect.signature(function).parameters.values()
+    for place, each in enumerate(p for p in parameters if p.name not in ("self", "cls")):
+        if each.name.startswith("_"):
+            continue
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            yield "(*)" if each.kind is each.VAR_POSITIONAL else "(**)"
+            continue
+        yield f"({each.name})"
+        if each.kind is not each.KEYWORD_ONLY:
+            yield f"({each.name} at {place})"
+        if each.default is not each.empty:
+            yield f"({each.name} optional)"
+
+
+def uses_of(thing):
+    if inspect.isfunction(thing):
+        yield from ways_to_call(thing)
+    if not inspect.isclass(thing):
+        return
+    if inspect.isfunction(thing.__init__):
+        yield from ways_to_call(thing.__init__)
+    fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
+    own = {name for base in thing.__mro__ if is_ours(base) for name in vars(base)}
+    params = {name for name in dir(thing) if isinstance(getattr(thing, name, None), Param)}
+    for name in own | params | {field.name for field in fields}:
+        if not name.startswith("_"):
+            yield f".{name}"
+            if inspect.isroutine(member := getattr(thing, name, None)) and is_ours(member):
+                yield from (f".{name}{way}" for way in ways_to_call(member))
+
+
+def flags_of(job):
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "spark-jobs" / job))["main"](["--help"])
+    return re.findall(r"^  (--[a-z-]+)", printed.getvalue(), re.MULTILINE)
+
+
+def surface():
+    found = {name: set(uses_of(thing)) for name, thing in EXPORTS.items()}
+    return found | {job: set(flags_of(job)) for job in ("train_table.py", "predict_table.py")}
+
+
+def recorded():
+    return {name: set(uses) for name, uses in json.loads(RECORD.read_text()).items()}
+
+
+def lacking(wanted, held):
+    names = sorted(wanted.keys() - held.keys())
+    return names + sorted(n + use for n in wanted if n in held for use in wanted[n] - held[n])
+
+
+def test_nothing_has_disappeared():
+    assert lacking(recorded(), surface()) == []
+
+
+def test_every_addition_is_recorded():
+    assert lacking(surface(), recorded()) == []
+
+
+@pytest.mark.parametrize("name", sorted(EXPORTS))
+def test_every_name_is_documented(name):
+    thing, short = EXPORTS[name], name.rpartition(".")[2]
+    page = "strategies.md" if name.startswith("st.reducers.") else "api.md"
+    assert re.search(rf"\b{short}\b", (ROOT / "docs" / page).read_text())
+    # A dataclass without a docstring gets its signature as one.
+    assert thing.__doc__ and not thing.__doc__.startswith(f"{short}(")
+
+
+if __name__ == "__main__":
+    old, new = recorded(), surface()
+    joined = {name: old.get(name, set()) | new.get(name, set()) for name in sorted(old | new)}
+    lines = (f" {json.dumps(name)}: {json.dumps(sorted(uses))}" for name, uses in joined.items())
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
