@@ -4,12 +4,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import sparktrain.ml
 import torch
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 import sparktrain as st
+import sparktrain.ml
 
 package = Path(sparktrain.ml.__file__).parent.parent
 assert package.is_relative_to(sys.prefix), package

@@ -10,11 +10,11 @@ import torch
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType
-from sparktrain.ml import TorchClassificationModel
 
 import sparktrain as st
 from benchmarks import fashion, output, workloads
 from benchmarks.session import local_session
+from sparktrain.ml import TorchClassificationModel
 
 BATCH_SIZE = 1024
 

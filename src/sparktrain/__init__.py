@@ -27,6 +27,7 @@ from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.worker.hooks import Step, TrainingListener
 
 __all__ = [
+    "STOP",
     "Cluster",
     "ConfigError",
     "DataError",
@@ -47,7 +48,6 @@ __all__ = [
     "Progress",
     "Reason",
     "Run",
-    "STOP",
     "Score",
     "ScoreListener",
     "SparkTrainError",

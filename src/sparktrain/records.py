@@ -11,6 +11,8 @@ PHASES = ("data", "compute", "exchange", "waiting", "scoring")
 
 
 class Signal(Enum):
+    """A driver listener's `on_round` or `on_epoch` returns `STOP` to end the fit."""
+
     STOP = "stop"
 
 

@@ -17,7 +17,6 @@ from sparktrain.data.shard import Decoder
 from sparktrain.data.summary import ShardSummary, TableSummary, combined
 from tests.support.shards import (
     VECTOR,
-    write_shard,
     config_of,
     dense,
     pieces_of,
@@ -25,6 +24,7 @@ from tests.support.shards import (
     shard_of,
     sparse,
     table_of,
+    write_shard,
 )
 
 

@@ -184,7 +184,8 @@ def test_workers_may_hold_no_training_or_no_validation_rows(workers, validation_
     config = config_of(labels="y", loss=nn.MSELoss(), optimizer=partial(torch.optim.SGD, lr=0.05))
     stopping = st.EarlyStoppingConfig([st.MaxEpochs(1)], score="mae")
     validation = table.slice(0, validation_rows)
-    result = simulate(Echo(), config, stopping, table, validation, workers=workers)
+    averaging = {"workers": workers, "strategy": st.UpdatesStrategy()}
+    result = simulate(Echo(), config, stopping, table, validation, **averaging)
     scale = 1 - 0.05 * 2 * (1 + 4 + 9) / 3
     assert result.best_score == pytest.approx(scale * (1 + validation_rows) / 2)
 
