@@ -54,3 +54,13 @@ def test_a_fine_tuned_encoder_loads_with_transformers_alone(spark, tmp_path):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tuned)
     inputs = tokenizer(["the meal was awful", "the film was superb"], return_tensors="pt")
     assert model(**inputs).logits.argmax(dim=1).tolist() == [0, 1]
+
+
+def test_flight_delays_learn_from_a_sample(spark):
+    demo, session = job("flight_delays"), spark.newSession()
+    flights = demo.prepare(session, rows=20_000)
+    try:
+        _, auc = demo.train_network(flights, epochs=3, workers=2)
+    finally:
+        session.catalog.clearCache()
+    assert auc > 0.65
