@@ -71,7 +71,7 @@ def test_without_shuffle_row_i_goes_to_worker_i_mod_n(spark, engine):
 def test_a_source_that_differs_each_time_is_split_with_no_row_on_both_sides(spark, engine):
     # The order changes at every evaluation, and so would a split that read the source twice.
     noise = F.expr("double(reflect('java.lang.Math', 'random'))")
-    frame = spark.range(0, 1000, 1, 2).sortWithinPartitions(noise() + F.rand())
+    frame = spark.range(0, 1000, 1, 2).sortWithinPartitions(noise + F.rand())
     seen = watch(frame, 0.1, engine=engine, epochs=2)
     held_out = set(range(1000)) - set(seen.rows())
     assert len(seen.rows()) + len(held_out) == 1000

@@ -107,7 +107,6 @@ class TorchEstimator(TorchParams, TrainerParams, Persistent):
         model = self._model_type()
         # As in Spark's own stages, so that a grid's Params apply to the model too.
         model._resetUid(self.uid)
-        self._copyValues(model)
         model._setDefault(batchSize=config.batch_size)
         needed = ["features", "feature_masks", "collate", "precision"]
         needed += ["labels"] if config.collate else []
@@ -117,7 +116,8 @@ class TorchEstimator(TorchParams, TrainerParams, Persistent):
         facts = {"best_epoch": result.best_epoch, "best_score": result.best_score}
         model._adopt(Contents(result.best_model, mlp, result.history, facts, inputs))
         model._result = result
-        return model
+        # Last, because Spark's look for a Param `module` reads the model's property of that name.
+        return self._copyValues(model)
 
     def _loss(self) -> Loss:
         raise NotImplementedError

@@ -84,4 +84,5 @@ class Background(Generic[Result]):
 def gist(error: BaseException) -> str:
     """A Spark error's words, without the JVM's frames."""
     words = str(error).split("Driver stacktrace:")[0].split("JVM stacktrace:")[0]
+    words = re.sub(r"^An error occurred while calling \S+\n: ", "", words)
     return re.sub(r"\n\s+(at |\.\.\. \d+ more).*", "", words).strip()

@@ -43,8 +43,9 @@ class Crew:
         self._links: dict[int, Link] = {}
         self._selector = selectors.DefaultSelector()
         self._board = Noticeboard()
-        # Under count(), Spark would rerun a failed barrier stage in silence.
-        self._job = Background(stage.sparkSession, "run the workers", stage.collect)
+        # Under count(), Spark would rerun a failed barrier stage in silence. A DataFrame's own
+        # collect() would answer a retry with the first try's error; its RDD runs again.
+        self._job = Background(stage.sparkSession, "run the workers", lambda: stage.rdd.collect())
 
     def assemble(self) -> None:
         """Wait until every worker has called in. The clock stops while the source is computed."""
