@@ -3,6 +3,7 @@
 Like a later fit of sparktrain, both are timed with their imports already done.
 """
 
+import contextlib
 import multiprocessing
 import os
 import tempfile
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from benchmarks import WORKERS, loops
 from benchmarks.contenders import TIMEOUT
 from benchmarks.task import Fit, Task
+from sparktrain.worker.collective import starting_polite_threads
 
 Loop = Callable[[float], Fit]
 
@@ -30,13 +32,19 @@ def limit(task: Task, local_steps: int) -> Fit:
     return _run(partial(loops.local_sgd, task, local_steps=local_steps), ranks=WORKERS)
 
 
-def as_rank(loop: Loop, rank: int, ranks: int, store: Path, interface: str = "lo") -> Fit:
-    """Run a loop as one rank of a gloo group, whose members meet in the file ``store``."""
+def as_rank(
+    loop: Loop, rank: int, ranks: int, store: Path, interface: str = "lo", polite: bool = False
+) -> Fit:
+    """Run a loop as one rank of a gloo group, whose members meet in the file ``store``.
+
+    ``polite`` schedules gloo's threads as sparktrain does, without which the limit would be none.
+    """
     if ranks == 1:
         return loop(time.monotonic())
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     timeout = timedelta(seconds=TIMEOUT)
-    dist.init_process_group("gloo", store.as_uri(), timeout, world_size=ranks, rank=rank)
+    with starting_polite_threads() if polite else contextlib.nullcontext():
+        dist.init_process_group("gloo", store.as_uri(), timeout, world_size=ranks, rank=rank)
     try:
         return loop(time.monotonic())
     finally:
@@ -56,4 +64,5 @@ def _run(loop: Loop, ranks: int) -> Fit:
 
 def _member(loop: bytes, ranks: int, store: Path, rank: int) -> bytes:
     # Sent as bytes, because multiprocessing's pickler would put the tensors in shared memory.
-    return bytes(cloudpickle.dumps(as_rank(cloudpickle.loads(loop), rank, ranks, store)))
+    fit = as_rank(cloudpickle.loads(loop), rank, ranks, store, polite=True)
+    return bytes(cloudpickle.dumps(fit))

@@ -1,5 +1,6 @@
 """What the driver's loop needs from whatever runs the workers."""
 
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from sparktrain.data.order import Batching
@@ -27,8 +28,11 @@ class Engine(Protocol):
     def start(self, setup: Setup, snapshot: Snapshot) -> None:
         """Put every worker into this state."""
 
-    def round(self, order: RoundOrder) -> list[WorkerReport]:
-        """Take local steps, exchange, and apply the result."""
+    def rounds(self, orders: Sequence[RoundOrder]) -> Iterator[list[WorkerReport]]:
+        """For each order, take local steps, exchange, and apply the result.
+
+        Workers may run ahead of the caller, who must read on to the end or to a discarded round.
+        """
 
     def score(self) -> tuple[Scores, list[float]]:
         """The validation rows' merged metrics, and each worker's seconds."""

@@ -67,6 +67,9 @@ class InProcessEngine:
         for holder in self._holders:
             holder.start(setup, snapshot)
 
+    def rounds(self, orders: Sequence[RoundOrder]) -> Iterator[list[WorkerReport]]:
+        return map(self.round, orders)
+
     def round(self, order: RoundOrder) -> list[WorkerReport]:
         contributions, reports = [], []
         for number, holder in enumerate(self._holders):

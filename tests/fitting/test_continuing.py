@@ -87,7 +87,9 @@ def test_another_optimizer_starts_with_a_fresh_state(caplog):
 
 def test_continuing_after_divergence_starts_from_the_last_finite_weights():
     def explode(optimizer, run):
-        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: torch.inf if step > 3 else 1)
+        return torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: torch.inf if step > 3 else 1
+        )
 
     diverged = fit(st.MaxEpochs(1), config=iris.sgd(0.1, schedule=explode))
     assert diverged.condition == st.InvalidLoss()

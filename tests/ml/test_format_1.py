@@ -22,7 +22,13 @@ ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "fixtures" / "pipeline-v1"
 KINDS = "array('west', 'east', 'north')[int(label)] AS kind"
 # A column of each role.
-COLUMNS = ["u", "x", "held", "date_add(date'2024-01-01', int(id)) AS day", "string(v > 1.5) AS high"]
+COLUMNS = [
+    "u",
+    "x",
+    "held",
+    "date_add(date'2024-01-01', int(id)) AS day",
+    "string(v > 1.5) AS high",
+]
 COLUMNS += ["IF(u > 0, 'right', 'left') AS side"]
 
 

@@ -35,7 +35,8 @@ def loss_and_weight(reports: Sequence[WorkerReport]) -> tuple[float, float]:
     """The weighted mean of the steps' losses; never finite for a round that was discarded."""
     steps = [step for report in reports for step in report.steps]
     weight = sum(step.weight for step in steps)
-    loss = sum(step.loss * step.weight for step in steps) / weight if weight else 0.0
+    # Shares, not a sum to divide, which could overflow where the workers saw nothing wrong.
+    loss = sum(step.loss * (step.weight / weight) for step in steps) if weight else 0.0
     discarded = not all(report.valid for report in reports)
     return math.nan if discarded and math.isfinite(loss) else loss, weight
 

@@ -1,13 +1,13 @@
 """The driver's loop: order a round, score it, check the conditions, tell the listeners."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from time import perf_counter
 
 from sparktrain.data.summary import ShardSummary
 from sparktrain.engine import Engine, Regrouped
-from sparktrain.fitting import accounts
+from sparktrain.fitting import accounts, foresight
 from sparktrain.fitting.arrangement import arrange, restart_epoch
 from sparktrain.fitting.recipe import Recipe
 from sparktrain.fitting.scoring import Scorer
@@ -68,10 +68,11 @@ class Loop:
                 )
 
     def _train_to_the_end(self) -> Ending:
+        rounds = self._rounds()
         while not self._stop_asked:
             before = self.state.mark()
             try:
-                reports = self._advance()
+                reports = self._advance(rounds)
                 condition = self._settle()
             except Regrouped:
                 # No listener has heard of this round, so it can be undone whole.
@@ -84,22 +85,26 @@ class Loop:
         self._wrap_up()
         return Reason.LISTENER, None
 
-    def _advance(self) -> list[WorkerReport]:
+    def _rounds(self) -> Iterator[tuple[RoundOrder, list[WorkerReport]]]:
+        while True:
+            at, arranged = self.state.counters, self._arranged
+            most = foresight.rounds_ahead(self._recipe, at.round)
+            orders = arranged.rounds.orders(at, arranged.schedule, most)
+            yield from zip(orders, self._engine.rounds(orders), strict=True)
+
+    def _advance(
+        self, rounds: Iterator[tuple[RoundOrder, list[WorkerReport]]]
+    ) -> list[WorkerReport]:
         """Run a round, and put it in the history."""
         state, at = self.state, self.state.counters
-        rounds, schedule = self._arranged.rounds, self._arranged.schedule
-        steps = rounds.next_steps(at)
-        calls, ends_epoch = rounds.optimizer_steps(steps), steps.stop == rounds.epoch_steps
-        order = RoundOrder(
-            at.epoch, at.round, steps, at.iteration, ends_epoch, schedule.take(calls)
-        )
         began, self._weights_are_current = perf_counter(), False
-        reports = self._engine.round(order)
+        order, reports = next(rounds)
+        calls = self._arranged.rounds.optimizer_steps(order.steps)
         timings = accounts.timings_by_worker(reports, perf_counter() - began)
         accounts.add_timings(state.worker_timings, timings)
         loss = accounts.count_round(at, order, calls, reports)
         if epoch_done := at.epoch > order.epoch:
-            schedule.epoch_ended()
+            self._arranged.schedule.epoch_ended()
         progress = Progress(
             epoch=order.epoch,
             round=order.round,

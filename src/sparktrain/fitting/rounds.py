@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from sparktrain.stopping.conditions import Condition, MaxEpochs, MaxRounds
 from sparktrain.stopping.state import Counters
+from sparktrain.updates.schedule import Schedule
 from sparktrain.updates.strategy import UpdatesStrategy
+from sparktrain.worker.task import RoundOrder
 
 _STEPS_BETWEEN_SNAPSHOTS = 2048
 
@@ -17,8 +19,17 @@ class Rounds:
     engine: str
     epoch_steps: int  # The busiest worker's.
 
-    def next_steps(self, at: Counters) -> range:
-        return range(at.step, min(at.step + self.strategy.local_steps, self.epoch_steps))
+    def orders(self, at: Counters, schedule: Schedule, most: int) -> list[RoundOrder]:
+        """The next rounds, up to a snapshot or the epoch's end."""
+        orders, length = [], self.strategy.local_steps
+        for number, first in enumerate(range(at.step, self.epoch_steps, length)[:most], at.round):
+            steps = range(first, min(first + length, self.epoch_steps))
+            iteration, ends_epoch = at.iteration + first - at.step, steps.stop == self.epoch_steps
+            settings = schedule.take(self.optimizer_steps(steps))
+            orders.append(RoundOrder(at.epoch, number, steps, iteration, ends_epoch, settings))
+            if self.snapshot_is_due(number + 1):
+                break
+        return orders
 
     def optimizer_steps(self, steps: range) -> int:
         return 1 if self.strategy.update == "gradient" else len(steps)

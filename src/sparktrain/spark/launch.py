@@ -39,10 +39,10 @@ class Launcher:
     def __call__(self, batching: Callable[[str], Batching]) -> tuple[Engine, list[ShardSummary]]:
         workers = self._most_workers()
         if self._cluster.workers is not None:
-            probe(self._tables, self._cargo, 0)
+            probe(self._tables, self._cargo, 0, workers)
             return self._load(workers, batching)
         limit = min(workers * self._rows_a_worker, _MOST_PROBED_ROWS)
-        if (rows := probe(self._tables, self._cargo, limit)) is not None and rows < limit:
+        if (rows := probe(self._tables, self._cargo, limit, workers)) is not None and rows < limit:
             return self._load(self._workers_for(rows), batching)
         engine, shards = self._load(workers, batching)
         rows = sum(shard.training.rows + shard.validation.rows for shard in shards)

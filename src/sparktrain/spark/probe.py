@@ -1,8 +1,11 @@
 """A quick look before the long job: a few rows through the model, on an executor."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from pyspark.sql import SparkSession
 
 from sparktrain import private_apis
 from sparktrain.data.shard import Decoder
@@ -17,25 +20,47 @@ from sparktrain.worker.task import Task
 
 _PATIENCE_SECONDS = 30
 _DECODED_ROWS = 256
+_COLD_SECONDS, _WARMING_SECONDS = 0.7, 10
+# The table may prove too small for them, and each idle worker holds some hundred megabytes.
+_MOST_WARMED = 16
 # Behind these, even the first row costs a pass over the source.
 _WHOLE_PASS = re.compile(r"Exchange|InMemoryTableScan|TakeOrdered|CollectLimit")
 
 
-def probe(tables: Tables, cargo: Cargo, most_rows: int) -> int | None:
+def probe(tables: Tables, cargo: Cargo, most_rows: int, workers: int) -> int | None:
     """The table's rows, counted up to `most_rows`; None if looking would not be quick."""
     if _WHOLE_PASS.search(private_apis.physical_plan(tables.sample)):
         return None
     head = tables.sample.coalesce(1).limit(max(most_rows, _DECODED_ROWS))
     answers = head.mapInArrow(on_executor(tasks.answer, cargo, _try_head), tasks.PARCELS)
     job = Background(tables.spark, "try a batch", answers.collect)
-    if not job.wait(_PATIENCE_SECONDS):
-        job.cancel()
-        log.info("the first rows are slow to come, so the model is tried on them while loading")
-        return None
+    with ExitStack() as running:
+        running.callback(job.cancel)
+        if 1 < workers <= _MOST_WARMED and not job.wait(_COLD_SECONDS):
+            running.enter_context(_warming(tables.spark, workers - 1))
+        if not job.wait(_PATIENCE_SECONDS):
+            log.info("the first rows are slow to come, so the model is tried on them while loading")
+            return None
     rows = next(tasks.opened(job.result()), 0)
     if isinstance(rows, failure.Failure):
         rows.throw(failure.BEFORE_TRAINING)
     return rows
+
+
+@contextmanager
+def _warming(spark: SparkSession, slots: int) -> Iterator[None]:
+    """While the probe's Python worker imports torch, the others may as well do so too."""
+    nothing = spark.range(slots, numPartitions=slots).mapInArrow(on_executor(_import), "id long")
+    job = Background(spark, "start Python workers", nothing.collect)
+    try:
+        yield
+        job.wait(_WARMING_SECONDS)
+    finally:
+        job.cancel()
+
+
+def _import(batches: tasks.Batches) -> tasks.Batches:
+    return batches
 
 
 def _try_head(batches: tasks.Batches, task: Task, device: torch.device) -> int:

@@ -52,14 +52,15 @@ class Tables:
             # Each run of n rows is dealt round from a random worker: even, and free of patterns.
             turn = _place() % workers
             worker = F.pmod(turn + F.pmod(self._hash(1, position - turn), workers), workers)
-            order = self._hash(2, position)
+            order = F.shiftrightunsigned(self._hash(2, position), 1)
         else:
             if workers > 1:
                 rows = rows.repartition(1).sortWithinPartitions("held_out", "position")
                 rows = rows.withColumn("position", F.monotonically_increasing_id())
             worker, order = position % workers, position
-        # Rows arrive from a shuffle in no fixed order.
-        dealt = repartition_exactly(rows, workers, worker).sortWithinPartitions("held_out", order)
+        # Rows arrive from a shuffle in no fixed order. One key lets Spark sort them by radix.
+        key = F.when(F.col("held_out"), order).otherwise(order.bitwiseOR(F.lit(-(2**63))))
+        dealt = repartition_exactly(rows, workers, worker).sortWithinPartitions(key)
         return dealt.select(*self._names, "held_out")
 
     def _drawn(self, fraction: float) -> Column:

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -35,6 +37,22 @@ def talking_to_peers() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise PeerLost(str(error)) from error
+
+
+@contextmanager
+def starting_polite_threads() -> Iterator[None]:
+    """On Linux, threads that start in this block never preempt another when they wake.
+
+    gloo's socket thread otherwise preempts the thread whose lock it needs, and spins for the rest
+    of its time slice. With every core busy, that doubles the time of an exchange.
+    """
+    with ExitStack() as undo:
+        # A sandbox may forbid the call, which only costs speed.
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class Group:

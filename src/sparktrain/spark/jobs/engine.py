@@ -4,7 +4,7 @@ import contextlib
 import copy
 import pickle
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -77,6 +77,9 @@ class JobsEngine:
         self._learner = Learner(own, setup, objective_for(own, torch.device("cpu")), 0)
         self._learner.replica.restore(snapshot)
         self._snapshot = self._learner.replica.snapshot()
+
+    def rounds(self, orders: Sequence[RoundOrder]) -> Iterator[list[WorkerReport]]:
+        return map(self.round, orders)
 
     def round(self, order: RoundOrder) -> list[WorkerReport]:
         strategy, before = self._setup.strategy, self._snapshot.weights

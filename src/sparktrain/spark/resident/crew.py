@@ -1,5 +1,6 @@
 """One barrier job and the links to its workers. It lasts until the first loss."""
 
+import contextlib
 import ipaddress
 import queue
 import selectors
@@ -64,7 +65,6 @@ class Crew:
                 continue
             link.set_timeout(self._cluster.heartbeat_timeout)
             self._links[worker] = link
-            self._selector.register(link, selectors.EVENT_READ, worker)
 
     def reachable(self, addresses: list[str]) -> list[str]:
         """A worker on the driver's host may have come by loopback, which others cannot use."""
@@ -76,11 +76,19 @@ class Crew:
 
     def ask(self, command: bytes, when: str, timeout: float | None = None) -> list[Any]:
         """Every worker's reply to a pickled command."""
-        for link in self._links.values():
-            try:
+        self.tell(command)
+        return self.replies(when, timeout)
+
+    def tell(self, command: bytes) -> None:
+        # A lost worker's last words, or their absence, are read with the replies.
+        with contextlib.suppress(LinkLost):
+            for link in self._links.values():
                 link.send_pickled(command)
-            except LinkLost:
-                break  # Its last words, or their absence, are read below.
+
+    def replies(self, when: str, timeout: float | None = None) -> list[Any]:
+        """Every worker's next reply."""
+        for worker, link in self._links.items():
+            self._selector.register(link, selectors.EVENT_READ, worker)
         replies: dict[int, Any] = {}
         began = checked = time.monotonic()
         heard = dict.fromkeys(self._links, began)
@@ -128,10 +136,9 @@ class Crew:
             content[0].throw(when)
         if kind in ("done", "peer lost"):
             replies[worker] = content[0]
-        if kind != "peer lost":
-            return None
-        self._selector.unregister(link)
-        return f"worker {worker} lost its peers ({content[0]})"
+            # Whatever it says next is about a later round.
+            self._selector.unregister(link)
+        return f"worker {worker} lost its peers ({content[0]})" if kind == "peer lost" else None
 
     def _check_heartbeats(self, silences: dict[int, float]) -> None:
         readable = {key.data for key, _ in self._selector.select(0)}

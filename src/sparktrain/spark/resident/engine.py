@@ -1,7 +1,8 @@
 """The fast engine: one barrier stage holds the workers, which exchange among themselves."""
 
 import contextlib
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -72,10 +73,20 @@ class ResidentEngine:
         self._ask(pickling.dumps_with_code(("start", setup, snapshot)), _BETWEEN_ROUNDS)
         self._state = (setup, snapshot)
 
-    def round(self, order: RoundOrder) -> list[WorkerReport]:
-        reports = self._ask(command("round", order), failure.in_round(order.round))
-        self._orders.append(order)
-        return reports
+    def rounds(self, orders: Sequence[RoundOrder]) -> Iterator[list[WorkerReport]]:
+        told: Crew | None = None
+
+        def reports(place: int, crew: Crew) -> list[WorkerReport]:
+            nonlocal told
+            if crew is not told:
+                crew.tell(command("rounds", orders[place:]))
+                told = crew
+            return crew.replies(failure.in_round(orders[place].round))
+
+        for place, order in enumerate(orders):
+            done = self._despite_losses(partial(reports, place))
+            self._orders.append(order)
+            yield done
 
     def score(self) -> tuple[Scores, list[float]]:
         scored = self._ask(command("score"), failure.WHILE_SCORING)
@@ -95,11 +106,14 @@ class ResidentEngine:
             self._dismiss()
 
     def _ask(self, message: bytes, when: str) -> list[Any]:
+        return self._despite_losses(lambda crew: crew.ask(message, when))
+
+    def _despite_losses(self, ask: Callable[[Crew], list[Any]]) -> list[Any]:
         while True:
             try:
                 crew = self._crew or self._recover()
                 self._guard.note(in_user_code=False)
-                replies = crew.ask(message, when)
+                replies = ask(crew)
                 self._guard.note(in_user_code=True)
                 return replies
             except CannotStart as error:
@@ -138,7 +152,7 @@ class ResidentEngine:
         if self._state is not None:
             crew.ask(pickling.dumps_with_code(("start", *self._state)), _BETWEEN_ROUNDS)
         for order in self._orders:
-            crew.ask(command("round", order), failure.in_round(order.round))
+            crew.ask(command("rounds", [order]), failure.in_round(order.round))
         return crew
 
     def _hire(self) -> Crew:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -20,7 +20,7 @@ from sparktrain.spark.resident.store import LinkStore
 from sparktrain.spark.shipping import Cargo
 from sparktrain.spark.tables import arrays_of, by_side
 from sparktrain.updates.replica import Snapshot, Tensors
-from sparktrain.worker.collective import Group, PeerLost, talking_to_peers
+from sparktrain.worker.collective import Group, PeerLost, starting_polite_threads, talking_to_peers
 from sparktrain.worker.failure import Failure
 from sparktrain.worker.holder import Holder
 from sparktrain.worker.metrics.scoring import Scores
@@ -120,7 +120,8 @@ class _Commands:
         self._store = store = LinkStore(self._link)
         rank, size, nccl = self._number, self._workers, None
         with talking_to_peers():
-            gloo = private_apis.gloo_group(store, rank, size, addresses[rank], timeout)
+            with starting_polite_threads():
+                gloo = private_apis.gloo_group(store, rank, size, addresses[rank], timeout)
             if use_nccl:
                 nccl = private_apis.nccl_group(store, rank, size, timeout)
                 # NCCL meets through the store at its first collective.
@@ -131,7 +132,15 @@ class _Commands:
         self._strategy, self._bytes_reported = setup.strategy, self._group.bytes_sent
         self._holder.start(setup, snapshot)
 
-    def round(self, order: RoundOrder) -> WorkerReport:
+    def rounds(self, orders: Sequence[RoundOrder]) -> WorkerReport:
+        """Replies after each round, and goes on without an answer unless it was discarded."""
+        for order in orders[:-1]:
+            if not (report := self._round(order)).valid:
+                return report
+            self._link.send("done", report)
+        return self._round(orders[-1])
+
+    def _round(self, order: RoundOrder) -> WorkerReport:
         learner, group = self._holder.learner, self._group
         own = learner.contribute(order, self._holder.feed)
         began = perf_counter()

@@ -1,0 +1,23 @@
+"""How many rounds the driver may order at once, so that workers need not wait for it."""
+
+from sparktrain.fitting.recipe import Recipe
+from sparktrain.stopping.conditions import InvalidLoss, MaxEpochs, MaxRounds, Patience, TargetScore
+
+_MOST_ROUNDS = 256
+# These fire at a score, at an epoch's end, at a known round, or where workers stop by themselves.
+_FORESEEABLE = (MaxEpochs, MaxRounds, Patience, TargetScore, InvalidLoss)
+
+
+def rounds_ahead(recipe: Recipe, rounds_done: int) -> int:
+    """One, if any round could be the last: a round that has begun cannot be taken back."""
+    conditions = recipe.stopping.conditions
+    if any(type(condition) not in _FORESEEABLE for condition in conditions):
+        return 1
+    # None of our own listeners ever asks to stop.
+    hooks = (listener.on_round for listener in recipe.driver_listeners)
+    if not all(getattr(hook, "__module__", "").startswith("sparktrain.") for hook in hooks):
+        return 1
+    limits = [c.n - rounds_done for c in conditions if isinstance(c, MaxRounds)]
+    if (interval := recipe.stopping.every_rounds) is not None:
+        limits.append(interval - rounds_done % interval)
+    return max(1, min([_MOST_ROUNDS, *limits]))
