@@ -129,3 +129,28 @@ def test_an_interrupt_frees_the_cluster_and_keeps_the_best_model(spark, engine):
     )
     assert rescored["loss"] == pytest.approx(trainer.result.best_score, abs=1e-6)
     assert spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(list).count() == 2
+
+
+def test_workers_that_run_ahead_report_each_round_before_an_error(spark):
+    trainer = blobs.trainer(
+        strategy=st.UpdatesStrategy(local_steps=1), listeners=[faults.Sabotage(divide_by_zero, 7)]
+    )
+    with pytest.raises(st.TrainingError, match="worker 1 failed in round 7"):
+        trainer.fit(blobs.frame(spark, 400))
+    assert len(trainer.result.history) == 7
+
+
+def test_workers_that_run_ahead_stop_at_a_discarded_round(spark):
+    class Spoil(st.TrainingListener):
+        def on_gradient_calculation(self, step):
+            if (step.worker, step.iteration) == (1, 3):
+                step.gradients["0.weight"].fill_(float("nan"))
+
+    def fit(condition, *listeners):
+        stopping, strategy = st.EarlyStoppingConfig([condition]), st.UpdatesStrategy(local_steps=1)
+        trainer = blobs.trainer(stopping=stopping, strategy=strategy, listeners=listeners)
+        return trainer.fit(blobs.frame(spark, 400))
+
+    spoiled = fit(st.MaxEpochs(1), Spoil())
+    assert (spoiled.condition, len(spoiled.history)) == (st.InvalidLoss(), 4)
+    blobs.assert_same_weights(spoiled.last_model, fit(st.MaxRounds(3)).last_model, tolerance=0)

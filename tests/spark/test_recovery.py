@@ -51,6 +51,18 @@ def test_a_disturbed_fit_equals_an_undisturbed_one(spark, tmp_path, caplog, act,
     assert (events.events, events.records) == (expected_events.events, expected_events.records)
 
 
+def test_workers_that_ran_ahead_are_recovered_too(spark, tmp_path):
+    def unwatched(*listeners):
+        trainer = blobs.trainer(strategy=STRATEGY, listeners=listeners)
+        return trainer.fit(blobs.frame(spark, 200))
+
+    expected = unwatched()
+    result = unwatched(faults.Sabotage(faults.exit_worker, ITERATION, tmp_path / "done"))
+    assert (tmp_path / "done").exists()
+    assert [p.loss for p in result.history] == [p.loss for p in expected.history]
+    blobs.assert_same_weights(result.last_model, expected.last_model, tolerance=0)
+
+
 def test_retries_are_bounded_and_keep_the_best_model(spark):
     with pytest.raises(st.TrainingError, match="gave up after 1 recoveries") as caught:
         fit(spark, faults.Sabotage(faults.exit_worker, 11), max_retries=1, startup_timeout=120)

@@ -1,6 +1,7 @@
 """Groups over real gloo, between threads on loopback."""
 
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 import sparktrain as st
 from sparktrain import private_apis, simulation
 from sparktrain.updates.pool import Pool
-from sparktrain.worker.collective import Group, PeerLost
+from sparktrain.worker.collective import Group, PeerLost, starting_polite_threads
 from tests.support.arithmetic import adam, assert_same, fit, mlp, regression, table
 
 Strategy = st.UpdatesStrategy
@@ -26,7 +27,8 @@ def connect(size):
     store = dist.HashStore()
 
     def join(rank):
-        return Group(rank, size, private_apis.gloo_group(store, rank, size, "127.0.0.1", 10))
+        with starting_polite_threads():
+            return Group(rank, size, private_apis.gloo_group(store, rank, size, "127.0.0.1", 10))
 
     return in_threads(join, range(size))
 
@@ -141,3 +143,10 @@ def test_a_peer_that_has_gone_is_reported():
     survivor = connect(2)[0]
     with pytest.raises(PeerLost):
         survivor.pool(Pool())
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
+def test_only_the_new_threads_are_polite():
+    with starting_polite_threads():
+        started = in_threads(os.sched_getscheduler, [0])
+    assert (started, os.sched_getscheduler(0)) == ([os.SCHED_BATCH], os.SCHED_OTHER)
