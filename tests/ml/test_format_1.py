@@ -13,6 +13,7 @@ from pyspark.ml.feature import VectorAssembler
 from safetensors.torch import load_file
 from torch import nn
 
+import sparktrain as st
 from sparktrain.ml import TorchClassificationModel, TorchClassifier, TorchRegressor
 from tests.support.pipelines import arrays, outputs, points, stored
 
@@ -38,7 +39,26 @@ def network():
     return model
 
 
+def settings():
+    """Pickles name the modules of these classes, which must therefore stay importable."""
+    conditions = [st.MaxEpochs(2), st.Patience(1), st.TargetScore(0.0), st.MaxRounds(99)]
+    conditions += [st.MaxTime(600), st.MaxLoss(99.0), st.InvalidLoss()]
+    return {
+        "config": st.TrainingConfig(
+            optimizer=torch.optim.Adam,
+            loss=nn.CrossEntropyLoss(),
+            features=st.Input("x", fill=0),
+            labels="label",
+        ),
+        "stopping": st.EarlyStoppingConfig(conditions),
+        "strategy": st.UpdatesStrategy(all_reducer=st.reducers.trimmed_mean(0.1)),
+        "cluster": st.Cluster(workers=2),
+        "listeners": [st.GradientNormListener(report=False)],
+    }
+
+
 def write(spark, folder):
+    TorchClassifier(**settings()).save(str(folder / "configured"))
     small = {"featuresCol": "joined", "hiddenLayers": [4], "maxEpochs": 8, "learningRate": 0.05}
     only = {"probabilityCol": "", "predictionCol": "", "rawPredictionCol": "wrapped"}
     pipeline = Pipeline(
@@ -85,6 +105,14 @@ def test_the_fitted_pipeline_predicts_as_plain_pytorch(spark, tmp_path):
 def test_the_unfitted_pipeline_keeps_its_params(spark):
     regressor = Pipeline.load(str(STORED / "unfitted")).getStages()[2]
     assert (regressor.getHiddenLayers(), regressor.getLabelCol()) == ([4], "amount")
+
+
+def test_the_configured_stage_keeps_its_objects_and_fits(frame):
+    stage, expected = TorchClassifier.load(str(STORED / "configured")), settings()
+    for name in ("stopping", "strategy", "cluster"):
+        assert stage.getOrDefault(name) == expected[name]
+    assert repr(stage.getConfig()) == repr(expected["config"])
+    assert stage.fit(frame).result.condition == st.MaxEpochs(2)
 
 
 @pytest.mark.skipif(pyspark.__version__ < "4", reason="it holds stages that Spark 4 wrote")

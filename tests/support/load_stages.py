@@ -1,6 +1,7 @@
 """Run as a program: load what tests/ml/test_persistence.py saved, with Spark's own calls only."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -16,7 +17,8 @@ def described(stage):
         found["listeners"] = [type(listener).__name__ for listener in found["listeners"]]
     if "module" in found:
         found["module"] = {key: t.tolist() for key, t in found["module"].state_dict().items()}
-    return {name: repr(value) for name, value in found.items()} | {"uid": stage.uid}
+    texts = {name: re.sub(" at 0x[0-9a-f]+", "", repr(value)) for name, value in found.items()}
+    return texts | {"uid": stage.uid}
 
 
 def report(frame, pipeline, model, tuned):
