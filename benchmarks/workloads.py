@@ -11,7 +11,7 @@ from benchmarks.task import Feature, Task
 
 
 def mlp(seed: int, rows: int | None) -> Task:
-    model = _dense(fashion.PIXELS, 256, 128, 10)
+    model = dense(fashion.PIXELS, 256, 128, 10)
     return _on_fashion(model, seed, rows or fashion.TRAIN_ROWS, epochs=5, target=0.86)
 
 
@@ -28,7 +28,7 @@ def cnn(seed: int, rows: int | None) -> Task:
 
 def wide(seed: int, rows: int | None) -> Task:
     """An MLP of 10 million parameters, where the exchange weighs most."""
-    model = _dense(fashion.PIXELS, 2048, 2048, 2048, 10)
+    model = dense(fashion.PIXELS, 2048, 2048, 2048, 10)
     return _on_fashion(model, seed, rows or 6_144, epochs=2, target=0.75)
 
 
@@ -66,7 +66,7 @@ def build(name: str, seed: int = 0, rows: int | None = None) -> Task:
     return WORKLOADS[name](seed, rows)
 
 
-def _dense(*widths: int) -> nn.Module:
+def dense(*widths: int) -> nn.Module:
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 

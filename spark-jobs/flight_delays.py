@@ -163,18 +163,6 @@ def prepare(spark: SparkSession, rows: int | None = None) -> Flights:
     )
 
 
-class PrintEpochs(st.EarlyStoppingListener):
-    def on_start(self, run: st.Run) -> None:
-        print(f"Training on {run.rows:,} flights with {run.workers} worker(s)", flush=True)
-
-    def on_epoch(self, progress: st.Progress) -> None:
-        print(
-            f"  epoch {progress.epoch:2}  validation AUC {progress.score:.4f}"
-            f"  best {progress.best_score:.4f}  {progress.elapsed:5.1f} s",
-            flush=True,
-        )
-
-
 def train_network(flights: Flights, epochs: int, workers: int | None) -> tuple[nn.Module, float]:
     """Return the network of the best epoch, and its AUC on the test days."""
     torch.manual_seed(0)
@@ -191,10 +179,8 @@ def train_network(flights: Flights, epochs: int, workers: int | None) -> tuple[n
         config,
         st.EarlyStoppingConfig([st.MaxEpochs(epochs), st.Patience(3)], score="auc"),
         cluster=st.Cluster(workers=workers),
-        listeners=[PrintEpochs()],
     )
     result = trainer.fit(flights.train, validation=flights.validation)
-    print(f"Stopped by {result.condition}; keeping epoch {result.best_epoch}", flush=True)
     scores = st.evaluate(result.best_model, flights.test, config, metrics=["auc"])
     return result.best_model, scores["auc"]
 

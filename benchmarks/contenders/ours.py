@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ def fit(
     task: Task,
     strategy: st.UpdatesStrategy | None = None,
     engine: Any = "resident",
+    conditions: Sequence[Any] = (),
 ) -> Fit:
     config = st.TrainingConfig(
         optimizer=partial(torch.optim.Adam, lr=task.learning_rate),
@@ -43,7 +45,7 @@ def fit(
     trainer = st.EarlyStoppingTrainer(
         task.model,
         config,
-        st.EarlyStoppingConfig([st.MaxEpochs(task.epochs)], score=task.metric),
+        st.EarlyStoppingConfig([st.MaxEpochs(task.epochs), *conditions], score=task.metric),
         strategy=strategy,
         cluster=st.Cluster(workers=WORKERS, engine=engine, device="cpu"),
         listeners=[recorder],

@@ -26,6 +26,7 @@ class Directory:
         self._given = re.sub("^s3a://", "s3://", os.fspath(location))
         is_uri = _SCHEME.match(self._given)
         self._shown = _without_secrets(self._given) if is_uri else self._given
+        self._path: str
         with self._explaining("opened"):
             self._files, self._path = (
                 fs.FileSystem.from_uri(self._given)

@@ -41,7 +41,7 @@ class Loop:
         self._arranged = arrange(recipe, engine.name, shards, state)
         self.state, self.saved = state, state.mark()
         self.last_weights, self._weights_are_current = state.snapshot.weights, True
-        self._conditions = (*recipe.stopping.conditions, InvalidLoss())
+        self._conditions: list[Condition] = [*recipe.stopping.conditions, InvalidLoss()]
         self._maximize = maximizes(recipe.stopping, recipe.config.minimize)
         self._listeners = recipe.driver_listeners
         self._scorer = Scorer(recipe, engine, self._weights)

@@ -47,6 +47,10 @@ class ScoreListener(EarlyStoppingListener):
         report_performance: Add to an iteration's line the rates and data wait since the last.
     """
 
+    _recent: _Tally
+    _epoch: _Tally
+    _clock: float | None
+
     def __init__(
         self, frequency: int = 10, report_epochs: bool = True, report_performance: bool = True
     ) -> None:
@@ -89,7 +93,7 @@ class ScoreListener(EarlyStoppingListener):
 
     def _reset(self) -> None:
         self._recent, self._epoch = _Tally(), _Tally()
-        self._clock: float | None = None
+        self._clock = None
 
 
 def _mean_loss(steps: Sequence[StepStats]) -> float:

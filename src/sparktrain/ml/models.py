@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -95,7 +96,7 @@ class TorchModel(Model, TorchParams, Persistent):
         raise NotImplementedError
 
     def _contents(self) -> Contents:
-        return Contents(**vars(self._held) | {"module": self.module})
+        return replace(self._held, module=self.module)
 
     def _adopt(self, contents: Contents) -> None:
         self._held = contents

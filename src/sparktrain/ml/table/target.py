@@ -31,7 +31,8 @@ class Target:
             )
         value = _value(cells, is_number)
         labelled = frame.select(value.alias("value")).where("value is not null")
-        counts = dict(labelled.groupBy("value").count().limit(_MOST_CLASSES + 1).collect())
+        counted = labelled.groupBy("value").count().limit(_MOST_CLASSES + 1)
+        counts = {row.value: row["count"] for row in counted.collect()}
         if len(counts) < 2:
             raise DataError(
                 f"--label {name!r} has {len(counts)} distinct value(s), so there is nothing to "
