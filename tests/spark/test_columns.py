@@ -82,6 +82,8 @@ def through_everything(frame, model, engine, **settings):
     if engine == "jobs":
         return  # evaluate and predict use no engine.
     assert st.evaluate(model, frame, config, ["mae"]) == {"mae": 0}
+    if not hasattr(F, "arrow_udf"):
+        frame = frame.drop("unused")  # Before Spark 4.1, predict carries every column through.
     scored = st.predict(model, frame, config)
     assert scored.columns == [*frame.columns, "prediction"]
     assert sorted(map(tuple, scored.select("row", "prediction").collect())) == [(0, [0]), (1, [1])]

@@ -86,7 +86,7 @@ def test_torch_gets_the_tasks_cpus_and_the_worker_its_settings_back(spark):
             import pyarrow as pa
 
             list(batches)
-            yield pa.record_batch({"pid": [os.getpid()], "found": [str(action())]})
+            yield pa.RecordBatch.from_pydict({"pid": [os.getpid()], "found": [str(action())]})
 
         frame = spark.range(2, numPartitions=2).mapInArrow(run, "pid long, found string", True)
         # Spark takes idle workers in turn, and may have more than two.

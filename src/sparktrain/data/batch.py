@@ -111,7 +111,7 @@ def narrowed(tensor: Tensor, dims: int) -> Tensor:
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor | torch.nn.utils.rnn.PackedSequence):
-        return value.to(device, non_blocking=True)
+        return value.to(device, non_blocking=True)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {key: _moved(item, device) for key, item in value.items()}
     if type(value) in (tuple, list):

@@ -124,12 +124,17 @@ class TorchClassificationModel(TorchModel, ClassParams):
         # BinaryClassificationEvaluator ranks by the second entry alone, so it must be the log-odds.
         odds = logits[1] - logits[0]
         raw = F.when(count <= 2, F.array(-odds, odds)).otherwise(output)
-        best = (F.array_position(logits, top) - 1).cast("double")
+        best = place_in(logits, top)
         return {
             "rawPredictionCol": array_to_vector(raw),
             "probabilityCol": array_to_vector(shares),
             "predictionCol": F.when(F.isnan(top), math.nan).otherwise(best),
         }
+
+
+def place_in(array: Column, value: Column) -> Column:
+    """As a class number. PySpark 3.5's own `array_position` takes only a constant."""
+    return (F.call_function("array_position", array, value) - 1).cast("double")
 
 
 def _for_each(value: Column, array: Column) -> Column:

@@ -11,6 +11,7 @@ from pyspark.sql.types import IntegralType
 from sparktrain import checks
 from sparktrain.errors import DataError
 from sparktrain.log import log
+from sparktrain.ml.models import place_in
 from sparktrain.ml.table.cells import Cells
 from sparktrain.ml.table.roles import Role
 
@@ -51,7 +52,7 @@ class Target:
                 "--task regression for numbers."
             )
         found = sorted(counts)
-        self.column = (F.array_position(F.array(*map(F.lit, found)), value) - 1).cast("double")
+        self.column = place_in(F.array(*map(F.lit, found)), value)
         kind = bool if role.kind == "boolean" else int if is_whole else type(found[0])
         self.classes = [kind(each) for each in found]
         if single := [kind(each) for each in found if counts[each] == 1]:
