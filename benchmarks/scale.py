@@ -26,7 +26,8 @@ from benchmarks.session import local_session
 
 WIDTH = 128
 CAPPED_WIDTH = 4096  # wide rows fill a large shard in few training steps
-HEADROOM = 128 * MIB  # what a capped worker may allocate beyond its imports and a small fit
+# What a capped worker may allocate beyond a small fit: four of Spark's largest Arrow batches.
+HEADROOM = 256 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)

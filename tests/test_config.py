@@ -17,7 +17,7 @@ TWO_HEADS = {"labels": {"a": "y", "b": "z"}, "loss": {"a": nn.MSELoss(), "b": nn
         *[("features", value) for value in ("", [], {}, None, ["a", 1], {"x": []}, {"a", "b"})],
         ("labels", None),
         ("labels", []),
-        ("feature_masks", "mask"),
+        ("feature_masks", st.Input("mask")),
         ("label_masks", {"a": "mask"}),
         ("weight", ""),
         ("weight", ["a", "b"]),

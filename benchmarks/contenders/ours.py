@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from pyspark.sql import SparkSession
 import sparktrain as st
 from benchmarks import WORKERS, tables
 from benchmarks.task import Epoch, Fit, Task
-from sparktrain.updates.defaults import default_strategy
 
 
 class Recorder(st.EarlyStoppingListener):
@@ -73,9 +71,7 @@ def gradient_averaging(spark: SparkSession, task: Task) -> Fit:
 
 
 def bf16(spark: SparkSession, task: Task, local_steps: int) -> Fit:
-    """The default strategy, but for the compression."""
-    default = default_strategy("resident", WORKERS, local_steps)
-    return fit(spark, task, replace(default, local_steps=local_steps, compression="bf16"))
+    return fit(spark, task, st.UpdatesStrategy(local_steps=local_steps, compression="bf16"))
 
 
 def jobs(spark: SparkSession, task: Task) -> Fit:

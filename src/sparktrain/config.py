@@ -150,8 +150,8 @@ class TrainingConfig:
         for name in ("labels", "feature_masks", "label_masks"):
             if getattr(self, name) is not None:
                 check_sources(name, getattr(self, name))
-        by_argument = isinstance(self.feature_masks, Mapping | None)
-        checks.require(by_argument, "feature_masks", self.feature_masks, "{argument: column}")
+        is_named = not isinstance(self.feature_masks, Input)
+        checks.require(is_named, "feature_masks", self.feature_masks, "{argument: st.Input(...)}")
         columns = self.weight.columns if isinstance(self.weight, Input) else (self.weight,)
         is_column = self.weight is None or (len(columns) == 1 and _is_names(columns))
         checks.require(is_column, "weight", self.weight, "one column's name")

@@ -4,7 +4,12 @@ from typing import Any
 
 
 class SparkTrainError(Exception):
-    """The base of every error that sparktrain raises."""
+    """The base of every error that sparktrain raises.
+
+    If it ended a fit, `result` is the `EarlyStoppingResult` with the best model so far.
+    """
+
+    result: Any = None
 
 
 class ConfigError(SparkTrainError, ValueError):
@@ -16,10 +21,8 @@ class DataError(SparkTrainError, ValueError):
 
 
 class TrainingError(SparkTrainError):
-    """User code or the cluster failed.
+    """User code or the cluster failed. `__cause__` is the original error."""
 
-    `__cause__` is the original error. `result` is the `EarlyStoppingResult` with the best model
-    so far, or None outside a fit.
-    """
 
-    result: Any = None
+class BatchError(DataError, TrainingError):
+    """`forward` failed on a batch's shapes or types, for which data or code may be to blame."""

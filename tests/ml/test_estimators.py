@@ -1,5 +1,7 @@
 """Fitting stages, alone and under Spark's tuners."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.ml import TorchClassifier, TorchRegressor, survey
+from tests.support import faults
 from tests.support.pipelines import arrays, outputs, points
 
 pytestmark = pytest.mark.spark
@@ -93,8 +96,37 @@ def test_without_a_finite_score_there_is_no_model(frame):
         ({"featuresCol": "featurs"}, "Did you mean 'features'"),
         ({"module": nn.Linear, "hiddenLayers": [3]}, "both set"),
         ({"validationIndicatorCol": "held"}, "both set"),
+        ({"config": {"loss": nn.BCELoss()}}, "use BCEWithLogitsLoss"),
     ],
 )
 def test_mistakes_are_named_before_training(frame, params, message):
     with pytest.raises(st.SparkTrainError, match=message):
         TorchClassifier(validationFraction=0.2, **params).fit(frame)
+
+
+class InTuple(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x
+
+
+def test_a_configs_column_and_batch_size_carry_over_to_the_model(frame):
+    frame = frame.withColumn("features", F.array(-F.col("u"), -F.col("v")))
+    config = {"features": "x", "batch_size": 8}
+    model = TorchClassifier(module=InTuple, config=config, maxEpochs=1).fit(frame)
+    assert (model.getFeaturesCol(), model.getBatchSize()) == ("x", 8)
+    logits, _ = model.module(torch.tensor(points()["x"].to_pylist()))
+    np.testing.assert_array_equal(arrays(model.transform(frame), "prediction")[0], logits.argmax(1))
+
+
+def test_the_default_regressor_takes_large_integers(frame):
+    frame = frame.withColumn("label", (F.col("amount") * 1e6).cast("long"))
+    model = TorchRegressor(maxEpochs=8, batchSize=16, learningRate=0.01).fit(frame)
+    assert RegressionEvaluator(metricName="r2").evaluate(model.transform(frame)) > 0.95
+
+
+def test_parallel_fits_take_turns_with_a_shared_listener(frame):
+    events = faults.Events()
+    stage = TorchClassifier(maxEpochs=1, numWorkers=1, listeners=[events])
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(stage.fit, [frame, frame]))
+    assert events.events == ["start", ("round", 0), ("epoch", 0), ("completion", "condition")] * 2

@@ -12,6 +12,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.simulation import simulate
+from sparktrain.spark.jobs.plan_cache import without_plan_cache
 from sparktrain.spark.partitions import repartition_exactly
 from tests.support import blobs
 from tests.support.faults import EmitSteps, Events
@@ -227,3 +228,21 @@ def test_rows_reach_exactly_the_partition_that_they_name(spark, partitions):
     frame = repartition_exactly(spark.range(partitions), partitions, F.col("id"))
     rows = frame.select("id", F.spark_partition_id()).collect()
     assert sorted(map(tuple, rows)) == [(number, number) for number in range(partitions)]
+
+
+def test_a_second_fit_starts_afresh(spark):
+    trainer, frame = blobs.trainer(), blobs.frame(spark, 100)
+    first, second = trainer.fit(frame), trainer.fit(frame)
+    assert (second.total_epochs, second.scores) == (2, first.scores)
+    blobs.assert_same_weights(first.last_model, second.last_model, tolerance=0)
+
+
+@pytest.mark.on("connect")
+def test_overlapping_fits_restore_the_plan_cache_once(spark):
+    setting = "spark.connect.session.planCache.enabled"
+    first, second = without_plan_cache(spark), without_plan_cache(spark)
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert spark.conf.get(setting) == "false"
+    assert spark.conf.get(setting) == "true"

@@ -168,3 +168,25 @@ def test_a_bad_class_deep_in_a_sequence_is_found_on_loading():
 def test_a_loss_that_does_not_fit_is_explained(columns, settings, words):
     with pytest.raises(st.SparkTrainError, match=words):
         loaded(Echo(), REGRESSION | columns, **{"labels": "y", "loss": nn.MSELoss(), **settings})
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("wrap", [lambda x: (x, x.sum()), lambda x: {0: x, "other": x * 2}])
+def test_labels_suit_a_function_that_takes_a_whole_tuple_or_dict(wrap, batch_size):
+    def loss(columns, function):
+        settings = {"labels": "y", "batch_size": batch_size}
+        return loss_of(Echo(wrap), columns, loss=lambda o, y: function(o[0], y), **settings)[
+            0
+        ].item()
+
+    assert loss(REGRESSION, F.mse_loss) == loss(REGRESSION, lambda o, y: (o[:, 0] - y) ** 2) == 7.5
+    entropy = loss({"x": LOGITS, "y": CLASSES.double()}, F.cross_entropy)
+    assert entropy == pytest.approx(ENTROPIES.mean().item())
+
+
+def test_a_rows_loss_leaves_out_ignored_labels():
+    columns = {"x": LOGITS.reshape(2, 2, 3), "y": [[0, -100], [1, 2]]}
+    objective, shard = loaded(Echo(), columns, labels="y", loss=nn.CrossEntropyLoss())
+    (batch,) = shard.in_order(2)
+    expected = [ENTROPIES[0].item(), ENTROPIES[2:].mean().item()]
+    assert objective.per_row(objective.output(batch), batch).tolist() == pytest.approx(expected)

@@ -190,6 +190,57 @@ def test_workers_may_hold_no_training_or_no_validation_rows(workers, validation_
     assert result.best_score == pytest.approx(scale * (1 + validation_rows) / 2)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda losses, x: (x, losses.mean()),
+        lambda losses, x: (losses, x),
+        lambda losses, x: Pair(x, losses.mean()),
+    ],
+)
+def test_a_tuples_loss_and_output_are_told_apart(wrap):
+    objective, shard = loaded(OwnLoss(wrap), COLUMNS, labels="b")
+    scores = Scores({"loss": "loss", "mae": "mae"}).observe(objective, shard.in_order(2))
+    assert scores.compute() == {"loss": 0.5, "mae": 0.5}
+    objective, shard = loaded(OwnLoss(wrap), COLUMNS, labels="a")
+    scores = Scores({"loss": "loss", "mae": "mae"}).observe(objective, shard.in_order(2))
+    assert scores.compute() == {"loss": 2.5, "mae": 1.5}
+
+
+def test_a_model_that_squeezes_takes_a_batch_of_one_row():
+    objective, shard = loaded(Echo(torch.squeeze), COLUMNS, labels="a", loss=nn.MSELoss())
+    scores = Scores({"loss": "loss", "mae": "mae"}).observe(objective, shard.in_order(1))
+    assert scores.compute() == {"loss": 2.5, "mae": 1.5}
+
+
+def test_a_mask_column_may_bear_its_arguments_name():
+    columns = {"x": [[1.0], [2.0]], "visible": [False, True], "y": [0.0, 0.0]}
+    features = {"values": st.Input("x", pad=0, mask="real")}
+    for masks in ("visible", ["visible"]):
+        settings = {"features": features, "feature_masks": masks, "labels": "y"}
+        assert loss_of(Keywords(), columns, loss=nn.L1Loss(), **settings)[0] == 1
+
+
+def test_collate_gets_the_weights_and_masks_too():
+    def collate(given):
+        return given["x"] * given["b"] * given["use"], given["a"]
+
+    settings = {"labels": "a", "weight": "b", "label_masks": "use", "collate": collate}
+    assert loss_of(Echo(), COLUMNS, loss=nn.L1Loss(), **settings)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "blames_data"), [(lambda x: [][0], False), (lambda x: x + torch.ones(3), True)]
+)
+def test_any_error_in_forward_has_its_place_its_cause_and_a_result(fault, blames_data):
+    config = config_of(labels="a", loss=nn.MSELoss())
+    with pytest.raises(st.TrainingError, match=r"(?s)worker 0 failed before.*<lambda>") as caught:
+        simulate(Echo(fault), config, st.EarlyStoppingConfig([st.MaxEpochs(1)]), table_of(COLUMNS))
+    assert isinstance(caught.value, st.DataError) == blames_data
+    assert isinstance(caught.value.__cause__, IndexError | RuntimeError)
+    assert caught.value.result.reason == "error"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss()])
 def test_a_hugging_face_model_with_its_own_loss_or_ours(loss):

@@ -52,6 +52,8 @@ def assemble(plan: TablePlan, rows: int, gathered: list[tuple[Any, Tensor | None
             batch.args = (values,)
         else:
             batch.kwargs[key] = values
+        if plan.collate is not None and len(plan_field.source.columns) == 1:
+            for_collate.setdefault(plan_field.source.columns[0], values)
         if mask is None:
             continue
         if role == "feature":

@@ -73,9 +73,12 @@ def float_type(model: torch.nn.Module) -> torch.dtype:
 
 
 def sources_of(config: TrainingConfig) -> dict[Role, Sources | None]:
+    masks: Any = config.feature_masks
+    if isinstance(masks, str | list | tuple):
+        masks = {name: name for name in _as_input(masks).columns}
     return {
         "feature": config.features,
-        "feature_mask": config.feature_masks,
+        "feature_mask": masks,
         "label": config.labels,
         "label_mask": config.label_masks,
         "weight": config.weight,

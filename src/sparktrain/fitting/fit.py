@@ -64,8 +64,7 @@ class Fit:
             result = self._complete((Reason.ERROR, None), quietly=True)
             if not isinstance(error, SparkTrainError):
                 raise _wrapped(error, result) from error
-            if isinstance(error, TrainingError):
-                error.result = result
+            error.result = result
             raise
         except BaseException:
             self._complete((Reason.INTERRUPTED, None), quietly=True)

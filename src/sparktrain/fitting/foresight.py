@@ -14,8 +14,8 @@ def rounds_ahead(recipe: Recipe, rounds_done: int) -> int:
     if any(type(condition) not in _FORESEEABLE for condition in conditions):
         return 1
     # None of our own listeners ever asks to stop.
-    hooks = (listener.on_round for listener in recipe.driver_listeners)
-    if not all(getattr(hook, "__module__", "").startswith("sparktrain.") for hook in hooks):
+    homes = (getattr(each.on_round, "__module__", None) for each in recipe.driver_listeners)
+    if not all(str(home).startswith("sparktrain.") for home in homes):
         return 1
     limits = [c.n - rounds_done for c in conditions if isinstance(c, MaxRounds)]
     if (interval := recipe.stopping.every_rounds) is not None:

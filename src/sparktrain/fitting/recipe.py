@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any
 
 import pyarrow as pa
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,13 +20,14 @@ from sparktrain.stopping.config import EarlyStoppingConfig, score_name, worker_m
 from sparktrain.stopping.listener import EarlyStoppingListener
 from sparktrain.updates import defaults
 from sparktrain.updates.flat import mark_trainable
-from sparktrain.updates.optimizers import local_optimizer
+from sparktrain.updates.optimizers import build_optimizer, local_optimizer
 from sparktrain.updates.replica import Tensors, load_weights
 from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.worker.forward import check_arguments
 from sparktrain.worker.hooks import TrainingListener
 from sparktrain.worker.metrics.names import check_metrics, split
 from sparktrain.worker.models import private_copy
+from sparktrain.worker.objective import check_masks_apply
 from sparktrain.worker.task import Task
 
 
@@ -56,6 +58,9 @@ class Recipe:
             checks.require(usable, "listeners", listener, wanted)
         check_metrics("score", worker_metrics(self.stopping), self.config)
         self.optimizer()
+        if self.strategy and self.strategy.outer_optimizer:
+            flat = [torch.zeros(1, requires_grad=True)]
+            build_optimizer("outer_optimizer", self.strategy.outer_optimizer, flat, flat)
 
     def task(self, type_of: Callable[[str], pa.DataType], device: str, validates: bool) -> Task:
         metrics = worker_metrics(self.stopping)
@@ -69,6 +74,7 @@ class Recipe:
         config = self.config
         plan = plan_table(sources_of(config), config.collate, type_of, float_type(self.model))
         check_arguments(self.model, plan)
+        check_masks_apply(config, plan)
         on_workers = [each for each in self.listeners if isinstance(each, TrainingListener)]
         return Task(self._stand_in(), config, plan, metrics, on_workers, device)
 

@@ -1,13 +1,17 @@
 """Stages that train a module with early stopping."""
 
+import threading
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import torch
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
 from torch import nn
 
-from sparktrain.config import Loss, TrainingConfig
+from sparktrain.config import Input, Loss, TrainingConfig
 from sparktrain.errors import ConfigError, TrainingError
 from sparktrain.log import log
 from sparktrain.ml import networks, runs, settings, survey
@@ -19,15 +23,18 @@ from sparktrain.ml.models import (
 )
 from sparktrain.ml.params import OBJECT_PARAMS, ClassParams, TorchParams, TrainerParams
 from sparktrain.ml.persistence import Contents, Persistent
-from sparktrain.spark import pickling
 from sparktrain.spark.columns import check_frame
 from sparktrain.stopping.config import score_name
+from sparktrain.stopping.listener import EarlyStoppingListener
 from sparktrain.stopping.result import EarlyStoppingResult
 from sparktrain.trainer import EarlyStoppingTrainer
+from sparktrain.worker.head import takes_probabilities
 from sparktrain.worker.hooks import TrainingListener
 
 # A tenth of fewer rows than this says nothing about when to stop.
 _FEWEST_ROWS_TO_SPLIT = 100
+# A tuner's parallel fits share their stage's listeners, each of which follows one fit.
+_one_fit_at_a_time = threading.RLock()
 
 
 class TorchEstimator(TorchParams, TrainerParams, Persistent):
@@ -50,22 +57,29 @@ class TorchEstimator(TorchParams, TrainerParams, Persistent):
         config = settings.training_config(self, self._loss())
         stopping, validation = settings.stopping_config(self), self._validation(dataset)
         module, mlp = self._module(dataset, config)
-        used = replace(config, features=as_matrix(config.features)) if mlp else config
+        used = self._for_mlp(config) if mlp else config
         root, strategy = self.getCheckpointDir(), self.getStrategy()
-        grid = root and {n: runs.digest(pickling.dumps(v)) for n, v in self._from_grid.items()}
-        identity = (module, strategy, score_name(stopping), grid)
-        with runs.own_directory(root, dataset, used, validation, identity) as directory:
+        grid = root and {name: runs.digest_of(value) for name, value in self._from_grid.items()}
+        identity, listeners = (module, strategy, score_name(stopping), grid), self.getListeners()
+        is_watched = any(isinstance(each, EarlyStoppingListener) for each in listeners or ())
+        with (
+            _one_fit_at_a_time if is_watched else nullcontext(),
+            runs.own_directory(root, dataset, used, validation, identity) as directory,
+        ):
             result = EarlyStoppingTrainer(
                 module,
                 used,
                 stopping,
                 strategy=strategy,
                 cluster=settings.cluster(self),
-                listeners=self.getListeners() or (),
+                listeners=listeners or (),
                 checkpoint_dir=directory,
                 progress=self.getProgress(),
             ).fit(dataset, validation)
         return self._model(result, config, mlp)
+
+    def _for_mlp(self, config: TrainingConfig) -> TrainingConfig:
+        return replace(config, features=as_matrix(config.features))
 
     def _validation(self, dataset: DataFrame) -> str | float | None:
         column, fraction = self._chosen("validationIndicatorCol"), self.getValidationFraction()
@@ -104,20 +118,19 @@ class TorchEstimator(TorchParams, TrainerParams, Persistent):
             )
             error.result = result
             raise error
-        model = self._model_type()
-        # As in Spark's own stages, so that a grid's Params apply to the model too.
-        model._resetUid(self.uid)
-        model._setDefault(batchSize=config.batch_size)
         needed = ["features", "feature_masks", "collate", "precision"]
         needed += ["labels"] if config.collate else []
         inputs = {name: value for name in needed if (value := getattr(config, name)) is not None}
+        defaults = {"batchSize": config.batch_size}
         if isinstance(config.features, str):
-            model._setDefault(featuresCol=inputs.pop("features"))
+            defaults["featuresCol"] = inputs.pop("features")
         facts = {"best_epoch": result.best_epoch, "best_score": result.best_score}
+        model = self._model_type()
         model._adopt(Contents(result.best_model, mlp, result.history, facts, inputs))
         model._result = result
-        # Last, because Spark's look for a Param `module` reads the model's property of that name.
-        return self._copyValues(model)
+        # As in Spark's own stages, so that a grid's Params apply to the model too.
+        model._resetUid(self.uid)
+        return self._copyValues(model)._setDefault(**defaults)
 
     def _loss(self) -> Loss:
         raise NotImplementedError
@@ -150,6 +163,12 @@ class TorchClassifier(TorchEstimator, ClassParams, Estimator[TorchClassification
     _model_type = TorchClassificationModel
 
     def _loss(self) -> Loss:
+        given = self.getConfig() or {}
+        if takes_probabilities((given if isinstance(given, Mapping) else vars(given)).get("loss")):
+            raise ConfigError(
+                "the config's loss takes probabilities, but TorchClassifier reads the module's "
+                "outputs as logits. Remove the last Sigmoid, and use BCEWithLogitsLoss."
+            )
         return nn.CrossEntropyLoss() if self.getModule() is None else networks.class_loss
 
     def _outputs(self, dataset: DataFrame, config: TrainingConfig) -> tuple[int, Any]:
@@ -168,6 +187,12 @@ class TorchRegressor(TorchEstimator, Estimator[TorchRegressionModel]):
 
     def _loss(self) -> Loss:
         return nn.MSELoss()
+
+    def _for_mlp(self, config: TrainingConfig) -> TrainingConfig:
+        """It takes labels in any unit, so large integers may round as doubles would."""
+        if isinstance(config.labels, str):
+            config = replace(config, labels=Input(config.labels, dtype=torch.float32))
+        return super()._for_mlp(config)
 
     def _outputs(self, dataset: DataFrame, config: TrainingConfig) -> tuple[int, Any]:
         return 1, survey.label_scale(dataset, config) if self.getModule() is None else None

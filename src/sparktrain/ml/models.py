@@ -1,6 +1,5 @@
-"""Fitted stages, which turn a module's raw output into Spark's usual columns in the JVM."""
+"""Fitted stages, which turn a module's raw output into Spark's usual columns."""
 
-import math
 import uuid
 from dataclasses import replace
 from typing import Any, Self
@@ -15,18 +14,23 @@ from torch import nn
 from sparktrain.config import TrainingConfig
 from sparktrain.errors import ConfigError
 from sparktrain.inference import predict
+from sparktrain.ml import networks
 from sparktrain.ml.params import ClassParams, TorchParams
 from sparktrain.ml.persistence import Contents, Persistent
 from sparktrain.ml.settings import with_column
 from sparktrain.records import Progress
 from sparktrain.stopping.result import EarlyStoppingResult
 from sparktrain.worker.models import private_copy
+from sparktrain.worker.prediction import Derive, Derived
 
 # Without gradients, this many training batches fit where one did.
 _BATCHES_AT_ONCE = 16
 
 
 class TorchModel(Model, TorchParams, Persistent):
+    _derive: Derive
+    _outputs: tuple[str, ...]
+
     def __init__(self) -> None:
         super().__init__()
         self._held = Contents()
@@ -71,7 +75,7 @@ class TorchModel(Model, TorchParams, Persistent):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         output = f"sparktrain_{uuid.uuid4().hex}"
         added, taken = {}, [name.lower() for name in dataset.columns]
-        for param, column in self._columns(F.col(output).cast("array<double>")).items():
+        for param, column in self._columns(F.col(output)).items():
             name = self._value(param)
             if name and name.lower() in taken:
                 raise ConfigError(
@@ -82,7 +86,10 @@ class TorchModel(Model, TorchParams, Persistent):
                 added[name] = column
                 taken.append(name.lower())
         size = self._value("predictionBatchSize") or _BATCHES_AT_ONCE * self._value("batchSize")
-        scored = predict(self.module, dataset, self._config(), output_col=output, batch_size=size)
+        module, config = Derived(self.module, self._derive), self._config()
+        scored = predict(
+            module, dataset, config, output_col=output, outputs=self._outputs, batch_size=size
+        )
         return scored.withColumns(added).drop(output)
 
     def _config(self) -> TrainingConfig:
@@ -91,7 +98,7 @@ class TorchModel(Model, TorchParams, Persistent):
         features = as_matrix(features) if self._held.mlp else features
         return TrainingConfig(optimizer=torch.optim.SGD, features=features, **fields)
 
-    def _columns(self, output: Column) -> dict[str, Column]:
+    def _columns(self, outputs: Column) -> dict[str, Column]:
         """The new columns, by the Param that names each."""
         raise NotImplementedError
 
@@ -113,42 +120,22 @@ class TorchClassificationModel(TorchModel, ClassParams):
     The module returns a logit for each class, or one logit for class 1 of two.
     """
 
-    def _columns(self, output: Column) -> dict[str, Column]:
-        count = F.size(output)
-        logits = F.when(count == 1, F.concat(F.array(F.lit(0.0)), output)).otherwise(output)
-        top = F.array_max(logits)
-        # Spark would compute a lambda's other operand again for each element.
-        powers = F.zip_with(logits, _for_each(top, logits), lambda x, most: F.exp(x - most))
-        total = F.aggregate(powers, F.lit(0.0), lambda sum_, power: sum_ + power)
-        shares = F.zip_with(powers, _for_each(total, logits), lambda power, sum_: power / sum_)
-        # BinaryClassificationEvaluator ranks by the second entry alone, so it must be the log-odds.
-        odds = logits[1] - logits[0]
-        raw = F.when(count <= 2, F.array(-odds, odds)).otherwise(output)
-        best = place_in(logits, top)
+    _derive = staticmethod(networks.class_outputs)
+    _outputs = ("raw", "shares", "best")
+
+    def _columns(self, outputs: Column) -> dict[str, Column]:
         return {
-            "rawPredictionCol": array_to_vector(raw),
-            "probabilityCol": array_to_vector(shares),
-            "predictionCol": F.when(F.isnan(top), math.nan).otherwise(best),
+            "rawPredictionCol": array_to_vector(outputs["raw"]),
+            "probabilityCol": array_to_vector(outputs["shares"]),
+            "predictionCol": outputs["best"][0],
         }
-
-
-def place_in(array: Column, value: Column) -> Column:
-    """As a class number. PySpark 3.5's own `array_position` takes only a constant."""
-    return (F.call_function("array_position", array, value) - 1).cast("double")
-
-
-def _for_each(value: Column, array: Column) -> Column:
-    return F.array_repeat(value, F.size(array))
 
 
 class TorchRegressionModel(TorchModel):
     """Adds `predictionCol`. The module returns one number a row."""
 
-    def _columns(self, output: Column) -> dict[str, Column]:
-        refusal = F.format_string(
-            "the module returns %d numbers a row, but a TorchRegressionModel needs one. "
-            "Use st.predict for several.",
-            F.size(output),
-        )
-        only = F.when(F.size(output) == 1, output[0]).otherwise(F.raise_error(refusal))
-        return {"predictionCol": only}
+    _derive = staticmethod(networks.regression_outputs)
+    _outputs = ("value",)
+
+    def _columns(self, outputs: Column) -> dict[str, Column]:
+        return {"predictionCol": outputs["value"][0]}

@@ -1,4 +1,4 @@
-"""The module and the loss that a stage uses unless it is given others."""
+"""A stage's own torch code: its default module and loss, and what it makes of outputs."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparktrain import checks
-from sparktrain.errors import DataError
+from sparktrain.errors import ConfigError, DataError
+from sparktrain.worker.forward import select_output
 
 _generator_lock = threading.Lock()
 
@@ -46,8 +47,9 @@ def built(seed: int, build: Callable[..., nn.Module], *arguments: Any) -> nn.Mod
     return module
 
 
-def class_loss(output: Tensor, labels: Tensor) -> Tensor:
+def class_loss(returned: Any, labels: Tensor) -> Tensor:
     """Cross-entropy for each row, from one logit for each class or from a binary model's one."""
+    output = select_output(returned, None)
     if output.numel() != len(output):
         return F.cross_entropy(output, labels, reduction="none")
     if labels.min() < 0 or labels.max() > 1:
@@ -57,3 +59,24 @@ def class_loss(output: Tensor, labels: Tensor) -> Tensor:
         )
     targets = labels.reshape(-1).to(output.dtype)
     return F.binary_cross_entropy_with_logits(output.reshape(-1), targets, reduction="none")
+
+
+def class_outputs(output: Tensor) -> dict[str, Tensor]:
+    logits = F.pad(output, (1, 0)) if output.shape[1] == 1 else output
+    # BinaryClassificationEvaluator ranks by the second entry alone, so it must be the log-odds.
+    odds = logits[:, 1:] - logits[:, :1]
+    top, best = logits.max(dim=1)
+    return {
+        "raw": torch.cat([-odds, odds], dim=1) if logits.shape[1] == 2 else logits,
+        "shares": logits.softmax(dim=1),
+        "best": torch.where(top.isnan(), top, best),
+    }
+
+
+def regression_outputs(output: Tensor) -> dict[str, Tensor]:
+    if output.shape[1] != 1:
+        raise ConfigError(
+            f"the module returns {output.shape[1]} numbers a row, but a TorchRegressionModel needs "
+            "one. Use st.predict for several."
+        )
+    return {"value": output}

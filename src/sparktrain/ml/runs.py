@@ -14,13 +14,21 @@ from pyspark.sql import functions as F
 
 from sparktrain.config import TrainingConfig
 from sparktrain.data.plan import kind_of, plan_table, sources_of
+from sparktrain.spark import pickling
 from sparktrain.spark.columns import Columns
 
 _locks: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _locks_lock = threading.Lock()
 
 
-def digest(content: bytes) -> str:
+def digest_of(value: Any) -> str:
+    """The same in every process, which a pickled tensor is not."""
+    if isinstance(value, torch.nn.Module):
+        value = (
+            repr(value),
+            [float(p.detach().double().square().sum()) for p in value.parameters()],
+        )
+    content = value.encode() if isinstance(value, str) else pickling.dumps(value)
     return hashlib.sha256(content).hexdigest()[:16]
 
 
@@ -33,7 +41,7 @@ def own_directory(
         yield None
         return
     described = repr((_rows_summary(frame, config, validation), config, validation, settings))
-    name = f"fit-{digest(re.sub(' at 0x[0-9a-fA-F]+', '', described).encode())}"
+    name = f"fit-{digest_of(re.sub(' at 0x[0-9a-fA-F]+', '', described))}"
     place, mark, query = root.partition("?") if "://" in root else (root, "", "")
     with _locks_lock:
         lock = _locks.setdefault(name, threading.RLock())

@@ -74,11 +74,10 @@ class Background(Generic[Result]):
                     self._spark.sparkContext.cancelJobGroup(self.name)
             self._done.wait(0.1)
 
-    def has_running_tasks(self) -> bool:
+    def active_stages(self) -> list[int]:
         tracker = self._spark.sparkContext.statusTracker()
         jobs: list[Any] = [tracker.getJobInfo(job) for job in tracker.getJobIdsForGroup(self.name)]
-        stages = [stage for job in jobs if job is not None for stage in job.stageIds]
-        return session.running_tasks(self._spark, stages) > 0
+        return [stage for job in jobs if job and job.status == "RUNNING" for stage in job.stageIds]
 
 
 def gist(error: BaseException) -> str:

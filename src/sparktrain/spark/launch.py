@@ -45,7 +45,7 @@ class Launcher:
         if (rows := probe(self._tables, self._cargo, limit, workers)) is not None and rows < limit:
             return self._load(self._workers_for(rows), batching)
         engine, shards = self._load(workers, batching)
-        rows = sum(shard.training.rows + shard.validation.rows for shard in shards)
+        rows = sum(shard.training.rows for shard in shards)
         if rows and self._workers_for(rows) < len(shards):
             engine.close()
             return self._load(self._workers_for(rows), batching)

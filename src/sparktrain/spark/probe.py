@@ -18,7 +18,7 @@ from sparktrain.worker import failure
 from sparktrain.worker.loading import objective_for, try_rows
 from sparktrain.worker.task import Task
 
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS = 15
 _DECODED_ROWS = 256
 _COLD_SECONDS, _WARMING_SECONDS = 0.7, 10
 # The table may prove too small for them, and each idle worker holds some hundred megabytes.

@@ -1,7 +1,6 @@
 """The strategy for `strategy=None`. docs/strategies.md has the measurements behind it."""
 
 import math
-from dataclasses import replace
 
 from torch.optim import Optimizer, Rprop
 
@@ -27,12 +26,11 @@ def default_strategy(
         # Rprop follows the gradient's signs alone, and a small batch gets too many of them wrong.
         return UpdatesStrategy.gradient_averaging(steps)
     if workers <= 2:
-        strategy = UpdatesStrategy.parameter_averaging(steps)
-    else:
-        strategy = UpdatesStrategy.diloco(steps, lr=1.0, momentum=_OUTER_MOMENTUM)
+        return UpdatesStrategy.parameter_averaging(steps)
     # Adam divides by the size of one worker's gradient, which is mostly noise. That of the joined
     # batch is up to sqrt(workers) times smaller, so DDP's steps are as many times longer.
-    return replace(strategy, adaptive_lr_scale=min(math.sqrt(workers), _LARGEST_LR_SCALE))
+    scale = min(math.sqrt(workers), _LARGEST_LR_SCALE)
+    return UpdatesStrategy.diloco(steps, 1.0, _OUTER_MOMENTUM, adaptive_lr_scale=scale)
 
 
 def _local_steps(engine: str, workers: int, steps_per_epoch: int) -> int:

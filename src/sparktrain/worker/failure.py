@@ -6,7 +6,7 @@ import traceback
 from dataclasses import dataclass
 from typing import NoReturn
 
-from sparktrain.errors import ConfigError, DataError, TrainingError
+from sparktrain.errors import BatchError, ConfigError, DataError, TrainingError
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,18 @@ class Failure:
     summary: str
     traceback: str
     pickled: bytes | None = None
+    explanation: str = ""  # Ours, of an error in the user's `forward`.
 
     @staticmethod
     def of(error: BaseException, worker: int) -> "Failure":
-        pickled = None
+        pickled, explanation = None, ""
+        if isinstance(error, BatchError) and error.__cause__ is not None:
+            explanation, error = f"{error}\n\n", error.__cause__
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
         summary = f"{type(error).__name__}: {error}"
-        return Failure(worker, summary, "".join(traceback.format_exception(error)), pickled)
+        trace = "".join(traceback.format_exception(error))
+        return Failure(worker, summary, trace, pickled, explanation)
 
     def throw(self, when: str) -> NoReturn:
         """`when` completes "worker 0 failed ...", as "in round 3" does."""
@@ -34,9 +38,9 @@ class Failure:
             if "The above exception" in self.traceback:
                 cause.add_note(f"Worker {self.worker} failed {when}:\n{self.traceback}")
             raise cause from None
-        raise TrainingError(
-            f"worker {self.worker} failed {when}: {self.summary}\n\n{self.traceback}"
-        ) from cause
+        account = f"worker {self.worker} failed {when}: {self.summary}\n\n{self.traceback}"
+        kind = BatchError if self.explanation else TrainingError
+        raise kind(self.explanation + account) from cause
 
 
 BEFORE_TRAINING = "before round 0, while it loaded its rows and tried a batch"

@@ -3,6 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +13,13 @@ from torch import Tensor, nn
 from sparktrain import checks
 from sparktrain.data.batch import Batch
 from sparktrain.data.plan import TablePlan
-from sparktrain.errors import ConfigError, DataError
+from sparktrain.errors import BatchError, ConfigError
 
 # torch has no exception types for these, so they are known by their words.
 _MISMATCH = re.compile(
     r"shapes? .*(multiplied|invalid)|must match|size mismatch|dtype|scalar type|input.size"
-    r"|out of (range|bounds)|expected (\d+D|input|weight|tensor|size)|normalized_shape"
-    r"|should contain",
+    r"|out of (range in self|bounds)|expected (\d+D|input|weight|tensor|size)|normalized_shape"
+    r"|Dimension out of range|should contain",
     re.IGNORECASE,
 )
 
@@ -27,23 +29,29 @@ class Forward:
         self, model: nn.Module, plan: TablePlan, device: torch.device, precision: str | None
     ) -> None:
         self.model, self.device, self._plan = model, device, plan
-        self._autocast = precision == "bf16"
+        self._precision: Callable[[], Any] = nullcontext
+        if precision == "bf16":
+            self._precision = partial(torch.autocast, device.type, torch.bfloat16)
 
     def __call__(self, batch: Batch, extra: Mapping[str, Any], call: Callable[..., Any]) -> Any:
         try:
-            if not self._autocast:
-                return call(*batch.args, **batch.kwargs, **extra)
-            with torch.autocast(self.device.type, torch.bfloat16):
-                return call(*batch.args, **batch.kwargs, **extra)
+            with self._precision():
+                output = call(*batch.args, **batch.kwargs, **extra)
         except (RuntimeError, IndexError, ValueError) as error:
             if not _MISMATCH.search(str(error)):
                 raise
             inputs = [*enumerate(batch.args), *batch.kwargs.items()]
             found = "; ".join(f"argument {key!r} is {describe(v)}" for key, v in inputs)
-            raise DataError(
+            raise BatchError(
                 f"the model cannot take {self._plan.titles('feature')}: {error}. In this batch, "
                 f"{found}. Match the model's sizes to the data, or set st.Input(shape=, dtype=)."
             ) from error
+        return with_row_axis(output) if batch.rows == 1 else output
+
+
+def with_row_axis(output: Any) -> Any:
+    """A model that ends in `squeeze()` returns a scalar for a batch of one row."""
+    return output[None] if isinstance(output, Tensor) and not output.ndim else output
 
 
 def describe(value: Any) -> str:

@@ -14,7 +14,7 @@ from sparktrain.config import Loss
 from sparktrain.data.batch import Batch, both, widened
 from sparktrain.data.plan import TablePlan
 from sparktrain.errors import ConfigError, DataError
-from sparktrain.worker.forward import select_output
+from sparktrain.worker.forward import named_outputs, select_output
 from sparktrain.worker.labels import Labels, cleared, runs_cleanly, same_shape
 
 _MARGIN: dict[type, Any] = {nn.MultiMarginLoss: F.multi_margin_loss}
@@ -43,6 +43,10 @@ def is_torch_loss(loss: Any) -> bool:
     return _is_among(loss, _TAKES_CLASSES) or _is_among(loss, _TAKES_VALUES)
 
 
+def takes_probabilities(loss: Any) -> bool:
+    return _is_among(loss, {nn.BCELoss: F.binary_cross_entropy})
+
+
 def _unreduced(loss: Any) -> Any:
     if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
         loss = copy.copy(loss)
@@ -62,7 +66,7 @@ class Head:
         self._unreduced = _unreduced(loss)
         self.takes_classes = _is_among(loss, _TAKES_CLASSES)
         self._takes_values = _is_among(loss, _TAKES_VALUES)
-        self.gives_probabilities = _is_among(loss, {nn.BCELoss: F.binary_cross_entropy})
+        self.gives_probabilities = takes_probabilities(loss)
         settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})
         self.labels = Labels(plan.titles("label", name), settings.get("ignore_index", -100))
         self._class_weights: Any = settings.get("weight", getattr(loss, "weight", None))
@@ -74,6 +78,7 @@ class Head:
         own = [field for field in plan.fields if field.role == "label" and field.key == name]
         self._as_given = plan.collate is not None or any(f.source.dtype for f in own)
         self._custom_form: str | None = None
+        self._form_is_sure = False
 
     def output_of(self, output: Any) -> Tensor:
         selected = select_output(output, self.name, self._place)
@@ -99,9 +104,8 @@ class Head:
 
     def _prepared(self, whole: Any, batch: Batch, thorough: bool) -> tuple[Any, Any]:
         labels, known = self.labels_of(batch), self.takes_classes or self._takes_values
-        if not known and self.name is None and not isinstance(whole, Tensor):
-            return whole, labels
-        output, mask = self.output_of(whole), batch.mask_for(self.name)
+        takes_whole = not known and self.name is None and not isinstance(whole, Tensor)
+        output, mask = whole if takes_whole else self.output_of(whole), batch.mask_for(self.name)
         if not isinstance(labels, Tensor):
             if known:
                 raise ConfigError(
@@ -126,8 +130,10 @@ class Head:
         by_class = self._class_weights is not None and not _is_among(self._loss, _MARGIN)
         return float(self._class_weights[classes].sum()) if by_class else float(len(classes))
 
-    def _for_custom(self, output: Tensor, labels: Tensor, thorough: bool) -> Tensor:
+    def _for_custom(self, given: Any, labels: Tensor, thorough: bool) -> Tensor:
         """A function does not say what it needs, so the first batch tries the usual forms."""
+        tensors = [t for t in named_outputs(given).values() if isinstance(t, Tensor)] or [labels]
+        output = next((tensor for tensor in tensors if same_shape(tensor, labels)), tensors[0])
         forms: dict[str, Callable[[], Tensor]] = {}
         if same_shape(output, labels):
             keep = self._as_given or not output.is_floating_point()
@@ -136,12 +142,14 @@ class Head:
             forms["floats"] = lambda: floats
         forms["given"] = lambda: labels
         forms["classes"] = lambda: self.labels.as_indices(labels)
-        if self._custom_form not in forms:
-            self._custom_form = self._first_clean(output, labels, forms)
+        if self._custom_form not in forms or not self._form_is_sure:
+            self._custom_form = self._first_clean(given, labels, forms)
+            # One row hides broadcasting, and only a bare tensor's row can be doubled.
+            self._form_is_sure = isinstance(given, Tensor) or labels.shape[:1] != (1,)
         return forms[self._custom_form or "given"]()
 
     def _first_clean(
-        self, output: Tensor, labels: Tensor, forms: Mapping[str, Callable[[], Tensor]]
+        self, output: Any, labels: Tensor, forms: Mapping[str, Callable[[], Tensor]]
     ) -> str:
         for name, form in forms.items():
             with suppress(DataError):
@@ -149,17 +157,23 @@ class Head:
                     return name
         if runs_cleanly(self._loss, output, torch.zeros_like(labels, dtype=torch.int64)):
             # The loss takes class indices, so it is these labels that are at fault.
-            self.labels.as_classes(output, labels, None, thorough=True)
+            self.labels.as_classes(self.output_of(output), labels, None, thorough=True)
         return next(iter(forms))
+
+    def counted(self, whole: Any, batch: Batch) -> Tensor | None:
+        """The labels that a loss over classes does not ignore; None for other losses."""
+        labels = self.labels_of(batch)
+        has_classes = self.takes_classes and isinstance(labels, Tensor)
+        if has_classes and not _are_probabilities(self.output_of(whole), labels):
+            return labels != self.labels.ignored
+        return None
 
     def weights(self, whole: Any, batch: Batch) -> Tensor | None:
         """Each row's or element's weight, or None if all count the same."""
-        mask, labels = batch.mask_for(self.name), self.labels_of(batch)
+        mask = batch.mask_for(self.name)
         if mask is None and batch.weights is None:
             return None
-        has_classes = self.takes_classes and isinstance(labels, Tensor)
-        if has_classes and not _are_probabilities(self.output_of(whole), labels):
-            mask = both(mask, labels != self.labels.ignored)
+        mask = both(mask, self.counted(whole, batch))
         if mask is None:
             return batch.weights
         if batch.weights is None:

@@ -117,15 +117,14 @@ class _RefuseBroadcast(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def runs_cleanly(loss: Callable[[Any, Any], Any], output: Tensor, labels: Tensor) -> bool:
+def runs_cleanly(loss: Callable[[Any, Any], Any], output: Any, labels: Tensor) -> bool:
     """Whether a loss of unknown kind takes these labels, with no error and no broadcast."""
     # One row is doubled, because a single row hides broadcasting.
-    output = output.detach()
-    if output.shape[:1] == labels.shape[:1] == (1,):
-        output, labels = torch.cat([output, output]), torch.cat([labels, labels])
+    if isinstance(output, Tensor) and output.shape[:1] == labels.shape[:1] == (1,):
+        output, labels = torch.cat([output.detach()] * 2), torch.cat([labels, labels])
     try:
         with torch.no_grad(), _RefuseBroadcast():
             loss(output, labels)
-    except (RuntimeError, ValueError, IndexError, TypeError):
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return False
     return True

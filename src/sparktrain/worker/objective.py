@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,14 +40,16 @@ class Objective:
         ]
         self.factors = [(config.loss_weights or {}).get(head.name, 1.0) for head in self.heads]
         self._arguments = inspect.signature(model.forward).parameters
-        _check_masks_apply(config, plan, [head.name for head in self.heads])
+        check_masks_apply(config, plan)
 
     def output(self, batch: Batch, call: Callable[..., Any] | None = None) -> Any:
         extra: Mapping[str, Any] = {}
         if self._config.loss is None and batch.labels is not None:
             is_named = isinstance(batch.labels, Mapping)
             extra = batch.labels if is_named else {self._label_argument(batch): batch.labels}
-        return self._forward(batch, extra, self.model if call is None else call)
+        output = self._forward(batch, extra, self.model if call is None else call)
+        is_unnamed = isinstance(output, tuple | list) and "loss" not in named_outputs(output)
+        return _with_named_loss(output) if is_unnamed and self._config.loss is None else output
 
     def _label_argument(self, batch: Batch) -> str:
         free = [
@@ -90,6 +92,7 @@ class Objective:
         for head, factor in zip(self.heads, self.factors, strict=True):
             losses = self._losses(head, output, batch, each=True, thorough=True)
             mask = self._weights(head, output, batch)
+            mask = head.counted(output, batch) if mask is None else mask
             mask = torch.ones_like(rows) if mask is None else mask
             sums = _weighted(losses, mask, head).reshape(batch.rows, -1).sum(dim=1)
             rows += factor * sums / mask.reshape(batch.rows, -1).sum(dim=1).clamp(min=1)
@@ -115,7 +118,8 @@ class Objective:
         return losses
 
 
-def _check_masks_apply(config: TrainingConfig, plan: TablePlan, heads: list[Any]) -> None:
+def check_masks_apply(config: TrainingConfig, plan: TablePlan) -> None:
+    heads = losses_by_head(config)
     for field in plan.fields:
         pads = field.role == "label" and field.source.pad is not None and config.loss is not None
         if (pads or field.role == "label_mask") and field.key not in (None, *heads):
@@ -125,13 +129,27 @@ def _check_masks_apply(config: TrainingConfig, plan: TablePlan, heads: list[Any]
             )
 
 
+def _with_named_loss(output: Sequence[Any]) -> Any:
+    """A tuple's loss is its only scalar, as in `(logits, loss)`, or else its first element."""
+    named = dict(named_outputs(output))
+    tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+    scalars = [key for key, tensor in tensors.items() if not tensor.ndim]
+    key = scalars[0] if len(scalars) == 1 else next(iter(named), None)
+    if key not in tensors or tensors[key].ndim > 1:
+        return output
+    loss = named.pop(key)
+    main = next((t for other, t in tensors.items() if other != key and t.ndim), None)
+    return {"logits": main, **named, "loss": loss}
+
+
 def _own_loss(output: Any) -> Any:
-    named = named_outputs(output)
-    loss = named.get("loss", named.get(0))
-    if not isinstance(loss, Tensor) or (isinstance(output, Tensor) and loss.ndim > 1):
+    is_alone = isinstance(output, Tensor) and output.ndim <= 1
+    loss = output if is_alone else named_outputs(output).get("loss")
+    if not isinstance(loss, Tensor):
         raise ConfigError(
             f"without loss= the model must return its own, but it returned {describe(output)}. "
-            "Give TrainingConfig(loss=...), or return the loss alone, first, or as 'loss'."
+            "Give TrainingConfig(loss=...), or return the loss alone, in a tuple, or as 'loss', "
+            "also in eval mode. One value for each element must be named 'loss'."
         )
     return loss
 

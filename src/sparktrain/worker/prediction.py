@@ -1,6 +1,6 @@
 """A model's outputs as Arrow arrays, one entry for each input row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,22 @@ from sparktrain.data.numbers import storage_type
 from sparktrain.data.plan import TablePlan, float_type
 from sparktrain.data.shard import Arrays, Decoder, row_count
 from sparktrain.errors import ConfigError
-from sparktrain.worker.forward import Forward, describe, select_output
+from sparktrain.worker.forward import Forward, describe, select_output, with_row_axis
 from sparktrain.worker.objective import Objective
+
+Derive = Callable[[Tensor], dict[str, Tensor]]
+
+
+class Derived(nn.Module):
+    """Returns what `derive` makes of a model's main output, given as a float64 matrix."""
+
+    def __init__(self, model: nn.Module, derive: Derive) -> None:
+        super().__init__()
+        self.model, self._derive = model, derive
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        output = select_output(with_row_axis(self.model(*args, **kwargs)), None)
+        return self._derive(output.double().reshape(len(output), -1))
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,8 @@ class Prediction:
 
     @property
     def dtype(self) -> torch.dtype:
+        if isinstance(self.model, Derived):
+            return torch.float64
         return torch.promote_types(float_type(self.model), torch.float32)
 
 

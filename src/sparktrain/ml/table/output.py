@@ -34,6 +34,11 @@ class Output(EarlyStoppingListener):
             (self._folder / CHECKPOINTS).delete()
 
     def on_start(self, run: Run) -> None:
+        if self._overwrite and run.first_round:
+            raise ConfigError(
+                "--overwrite starts afresh, but --checkpoint-dir holds a checkpoint of this run. "
+                "Delete it, give another directory, or use --resume."
+            )
         if self._must_resume and not run.first_round:
             raise ConfigError(
                 "--resume found no checkpoint of this table with these options. Give the options "

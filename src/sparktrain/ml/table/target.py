@@ -11,7 +11,6 @@ from pyspark.sql.types import IntegralType
 from sparktrain import checks
 from sparktrain.errors import DataError
 from sparktrain.log import log
-from sparktrain.ml.models import place_in
 from sparktrain.ml.table.cells import Cells
 from sparktrain.ml.table.roles import Role
 
@@ -52,7 +51,9 @@ class Target:
                 "--task regression for numbers."
             )
         found = sorted(counts)
-        self.column = place_in(F.array(*map(F.lit, found)), value)
+        # PySpark 3.5's own array_position looks only for a constant.
+        place = F.call_function("array_position", F.array(*map(F.lit, found)), value)
+        self.column = (place - 1).cast("double")
         kind = bool if role.kind == "boolean" else int if is_whole else type(found[0])
         self.classes = [kind(each) for each in found]
         if single := [kind(each) for each in found if counts[each] == 1]:

@@ -17,6 +17,7 @@ from sparktrain.spark import pickling, session, tasks
 from sparktrain.spark.background import Background
 from sparktrain.spark.gathering import Reduction, gather
 from sparktrain.spark.jobs import blocks, worker
+from sparktrain.spark.jobs.plan_cache import without_plan_cache
 from sparktrain.spark.shipping import Cargo, on_executor
 from sparktrain.spark.tables import Tables
 from sparktrain.updates.replica import Snapshot, Tensors
@@ -27,7 +28,6 @@ from sparktrain.worker.loading import objective_for
 from sparktrain.worker.metrics.scoring import Scores
 from sparktrain.worker.task import RoundOrder, Setup, Task, WorkerReport
 
-_PLAN_CACHE = "spark.connect.session.planCache.enabled"
 _SMALL_BYTES = 2**21
 _ONLY_SUMMARY = f"part = {blocks.SUMMARY}"
 
@@ -46,11 +46,7 @@ class JobsEngine:
     def load(self, batching: Batching) -> list[ShardSummary]:
         spark, view = self._spark, f"sparktrain_{uuid.uuid4().hex}"
         if session.is_connect(spark):
-            # The server would keep each round's weights along with its plan.
-            self._resources.callback(
-                spark.conf.set, _PLAN_CACHE, str(spark.conf.get(_PLAN_CACHE, "true"))
-            )
-            spark.conf.set(_PLAN_CACHE, "false")
+            self._resources.enter_context(without_plan_cache(spark))
         packed = self._tables.dealt(self._workers).mapInArrow(
             on_executor(blocks.pack, self._cargo, batching.block_rows), tasks.PARCELS
         )

@@ -1,6 +1,5 @@
 """One barrier job and the links to its workers. It lasts until the first loss."""
 
-import contextlib
 import ipaddress
 import queue
 import selectors
@@ -11,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from sparktrain.cluster import Cluster
 from sparktrain.errors import TrainingError
-from sparktrain.spark import pickling, tasks
+from sparktrain.spark import pickling, session, tasks
 from sparktrain.spark.background import Background, gist
 from sparktrain.spark.resident.door import Door
 from sparktrain.spark.resident.link import Link, LinkLost
@@ -41,12 +40,19 @@ class NoRows(Exception):
 class Crew:
     def __init__(self, stage: DataFrame, door: Door, cluster: Cluster, workers: int) -> None:
         self._door, self._cluster, self._workers = door, cluster, workers
+        self._spark = stage.sparkSession
         self._links: dict[int, Link] = {}
         self._selector = selectors.DefaultSelector()
         self._board = Noticeboard()
-        # Under count(), Spark would rerun a failed barrier stage in silence. A DataFrame's own
-        # collect() would answer a retry with the first try's error; its RDD runs again.
-        self._job = Background(stage.sparkSession, "run the workers", lambda: stage.rdd.collect())
+        self._is_planned = False
+        self._job = Background(stage.sparkSession, "run the workers", lambda: self._run(stage))
+
+    def _run(self, stage: DataFrame) -> list[Any]:
+        # A DataFrame would answer a retry with the first try's error; its RDD runs again.
+        rows = stage.rdd
+        self._is_planned = True
+        # Under count(), Spark would rerun a failed barrier stage in silence.
+        return rows.collect()
 
     def assemble(self) -> None:
         """Wait until every worker has called in. The clock stops while the source is computed."""
@@ -56,7 +62,7 @@ class Crew:
                 job, worker, link = self._door.arrivals.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 self._check_job()
-                if not self._links and self._job.has_running_tasks():
+                if not self._links and self._is_busy_with_source():
                     waiting_since = time.monotonic()
                 self._check_patience(time.monotonic() - waiting_since)
                 continue
@@ -65,6 +71,12 @@ class Crew:
                 continue
             link.set_timeout(self._cluster.heartbeat_timeout)
             self._links[worker] = link
+
+    def _is_busy_with_source(self) -> bool:
+        stages = self._job.active_stages()
+        if not stages:
+            return not self._is_planned  # Listing a table's files can take minutes.
+        return session.running_tasks(self._spark, stages) > 0
 
     def reachable(self, addresses: list[str]) -> list[str]:
         """A worker on the driver's host may have come by loopback, which others cannot use."""
@@ -80,10 +92,12 @@ class Crew:
         return self.replies(when, timeout)
 
     def tell(self, command: bytes) -> None:
-        # A lost worker's last words, or their absence, are read with the replies.
-        with contextlib.suppress(LinkLost):
-            for link in self._links.values():
+        for link in self._links.values():
+            try:
                 link.send_pickled(command)
+            except LinkLost:
+                # A worker with half a command must end. Its last words are read with the replies.
+                link.stop_sending()
 
     def replies(self, when: str, timeout: float | None = None) -> list[Any]:
         """Every worker's next reply."""

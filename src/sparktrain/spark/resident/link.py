@@ -78,6 +78,10 @@ class Link:
             message = self._connection.recv_bytes()
         return pickle.loads(message)
 
+    def stop_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
