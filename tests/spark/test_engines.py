@@ -225,7 +225,7 @@ def test_a_20_mb_model_trains_on_8_workers_under_a_small_result_limit(spark):
 
 @pytest.mark.parametrize("partitions", [1, 2, 7, 33])
 def test_rows_reach_exactly_the_partition_that_they_name(spark, partitions):
-    frame = repartition_exactly(spark.range(partitions), partitions, F.col("id"))
+    frame = repartition_exactly(spark.range(partitions), partitions, "id")
     rows = frame.select("id", F.spark_partition_id()).collect()
     assert sorted(map(tuple, rows)) == [(number, number) for number in range(partitions)]
 

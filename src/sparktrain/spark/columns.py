@@ -1,5 +1,6 @@
 """Finding the columns that a config names in a DataFrame."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +9,6 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, StructField, StructType, UserDefinedType
 
 from sparktrain import checks, private_apis
-from sparktrain.data.plan import TablePlan
 from sparktrain.errors import ConfigError, DataError
 
 
@@ -29,35 +29,36 @@ def check_frame(name: str, frame: Any, may_stream: bool = False) -> None:
 
 
 def quoted(name: str) -> Column:
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(_in_backticks(name))
+
+
+def _in_backticks(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 class Columns:
     """A name is a column as it is spelled, or else a path into structs, such as "user.age"."""
 
     def __init__(self, frame: DataFrame, title: str = "the DataFrame") -> None:
-        self._schema, self._title = frame.schema, title
+        self._frame, self._schema, self._title = frame, frame.schema, title
 
     def __contains__(self, name: str) -> bool:
         return self._path(self._schema, name) is not None
 
     def find(self, name: str) -> tuple[Column, DataType]:
-        path = self._path(self._schema, name)
-        if path is None:
-            known = _names(self._schema)
-            raise DataError(
-                f"{self._title} has no column {name!r}.{checks.near_misses(name, known)} "
-                f"Its columns are {checks.some_of(self._schema.names)}."
-            )
+        path = self._known_path(name)
         column = quoted(path[0].name)
         for field in path[1:]:
             column = column.getField(field.name)
-        if isinstance(path[-1].dataType, UserDefinedType):
-            return F.unwrap_udt(column), path[-1].dataType.sqlType()
-        return column, path[-1].dataType
+        is_wrapped = isinstance(path[-1].dataType, UserDefinedType)
+        return F.unwrap_udt(column) if is_wrapped else column, self.spark_type(name)
+
+    def spark_type(self, name: str) -> DataType:
+        found = self._known_path(name)[-1].dataType
+        return found.sqlType() if isinstance(found, UserDefinedType) else found
 
     def type_of(self, name: str) -> pa.DataType:
-        spark_type = self.find(name)[1]
+        spark_type = self.spark_type(name)
         try:
             return private_apis.arrow_type(spark_type)
         except TypeError as error:
@@ -66,9 +67,28 @@ class Columns:
                 "Python. Cast it first."
             ) from error
 
-    def selected(self, plan: TablePlan) -> list[Column]:
-        """Under plain names, because a dot in a name breaks Spark's Arrow functions."""
-        return [self.find(name)[0].alias(f"c{place}") for place, name in enumerate(plan.columns)]
+    def select(self, names: Sequence[str]) -> DataFrame:
+        """As c0, c1 and so on, because a dot in a name breaks Spark's Arrow functions."""
+        plain = (f"c{place}" for place in range(len(names)))
+        return self._frame.select(*map(self._reference, names)).toDF(*plain)
+
+    def as_struct(self, names: Sequence[str]) -> Column:
+        return F.struct(*(self.find(name)[0].alias(f"c{i}") for i, name in enumerate(names)))
+
+    def _reference(self, name: str) -> Column | str:
+        """A name where one will do: each Column costs milliseconds of calls to the JVM."""
+        first, *inner = self._known_path(name)
+        is_plain = not inner and not isinstance(first.dataType, UserDefinedType)
+        return _in_backticks(first.name) if is_plain else self.find(name)[0]
+
+    def _known_path(self, name: str) -> list[StructField]:
+        if (path := self._path(self._schema, name)) is None:
+            known = _names(self._schema)
+            raise DataError(
+                f"{self._title} has no column {name!r}.{checks.near_misses(name, known)} "
+                f"Its columns are {checks.some_of(self._schema.names)}."
+            )
+        return path
 
     def _path(self, struct: StructType, name: str) -> list[StructField] | None:
         if (field := self._field(struct, name)) is not None:

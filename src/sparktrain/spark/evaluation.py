@@ -16,8 +16,10 @@ from sparktrain.worker.task import Task
 
 
 def score_frame(frame: DataFrame, task: Task, cargo: Cargo) -> Scores | None:
-    answers = frame.select(*Columns(frame).selected(task.plan)).mapInArrow(
-        on_executor(tasks.answer, cargo, _score_partition), tasks.PARCELS
+    answers = (
+        Columns(frame)
+        .select(task.plan.columns)
+        .mapInArrow(on_executor(tasks.answer, cargo, _score_partition), tasks.PARCELS)
     )
     return gather(answers, None, Reduction(Scores.merge, 0), "evaluate", failure.WHILE_SCORING)
 

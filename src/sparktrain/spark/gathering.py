@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
 from sparktrain.spark import pickling, session, tasks
 from sparktrain.spark.background import Background
@@ -51,7 +50,7 @@ def gather(
         rows = Background(spark, purpose, answers.collect).result()
     else:
         # Spark's limit holds for each job, and this iterator runs one a partition.
-        spread = repartition_exactly(answers, pieces, F.col("part") % pieces)
+        spread = repartition_exactly(answers, pieces, f"part % {pieces}")
         rows = Background(spark, purpose, lambda: list(spread.toLocalIterator())).result()
     whole = reduction.of(tasks.opened(sorted(rows, key=lambda row: row[:2])), is_last=direct)
     if isinstance(whole, Failure):
@@ -61,7 +60,7 @@ def gather(
 
 def _tree(answers: DataFrame, senders: int, reduction: bytes) -> DataFrame:
     groups = math.ceil(senders / _FAN_IN)
-    grouped = repartition_exactly(answers, groups, F.floor(F.col("sender") / _FAN_IN) % groups)
+    grouped = repartition_exactly(answers, groups, f"sender div {_FAN_IN} % {groups}")
     joined = grouped.sortWithinPartitions("sender", "part").mapInArrow(
         on_executor(_join, reduction, groups == 1), tasks.PARCELS
     )

@@ -3,16 +3,16 @@
 from functools import lru_cache
 from itertools import count
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 _WORD = 2**32 - 1
 
 
-def repartition_exactly(frame: DataFrame, partitions: int, target: Column) -> DataFrame:
-    """Partition i gets the rows whose `target` is i. Plain hashing would leave some empty."""
-    keys = F.expr(f"array({', '.join(map(str, _keys(partitions)))})")
-    return frame.repartition(partitions, F.element_at(keys, target.cast("int") + 1))
+def repartition_exactly(frame: DataFrame, partitions: int, target: str) -> DataFrame:
+    """Partition i gets the rows where the SQL `target` is i. Plain hashing leaves some empty."""
+    keys = ", ".join(map(str, _keys(partitions)))
+    return frame.repartition(partitions, F.expr(f"array({keys})[int({target})]"))
 
 
 @lru_cache(maxsize=16)

@@ -24,7 +24,7 @@ def with_predictions(
     frame: DataFrame, job: Prediction, cargo: Cargo, output_col: str, loss_col: str | None
 ) -> DataFrame:
     key = uuid.uuid4().hex
-    name, inputs = f"sparktrain_{key}", F.struct(*Columns(frame).selected(job.plan))
+    name, inputs = f"sparktrain_{key}", Columns(frame).as_struct(job.plan.columns)
     returned = _returned_type(job)
     arguments = (cargo, key, private_apis.arrow_type(returned))
     if arrow_udf := getattr(F, "arrow_udf", None):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.errors import AnalysisException
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import BooleanType
 
@@ -17,85 +17,81 @@ from sparktrain.errors import DataError
 from sparktrain.spark.columns import Columns, check_frame
 from sparktrain.spark.partitions import repartition_exactly
 
-# Spark's row ids hold the partition above these bits, and the row's place within it below.
-_PLACE_BITS = 33
+# Spark's row ids hold the row's place within its partition in their lowest 33 bits.
+_PLACE = f"(row_id & {2**33 - 1})"
+_ROW_ID = "monotonically_increasing_id() AS row_id"
 _FRACTION_UNITS = 10**8
 
 
 class Tables:
-    """`sample` has the training columns, untouched by any shuffle of ours."""
+    """`sample` has the training columns, untouched by any shuffle of ours.
+
+    Expressions are SQL over our own names, which takes a tenth of the time to build.
+    """
 
     def __init__(
         self, frame: DataFrame, validation: Any, plan: TablePlan, config: TrainingConfig
     ) -> None:
         self.spark, self._seed, self._shuffle = frame.sparkSession, config.seed, config.shuffle
-        self._names = [f"c{place}" for place in range(len(plan.columns))]
         columns = Columns(frame)
-        self.sample = frame.select(*columns.selected(plan))
+        self.sample = columns.select(plan.columns)
         if isinstance(validation, str):
-            self._rows = _numbered(frame, columns.selected(plan), _flag(columns, validation))
+            _check_flag(columns, validation)
+            flag = f"c{len(plan.columns)}"
+            self._rows = _numbered(columns.select([*plan.columns, validation]), flag).drop(flag)
             return
-        self._rows = _numbered(frame, columns.selected(plan), F.lit(False))
+        self._rows = _numbered(self.sample, "false")
         if isinstance(validation, bool | int | float):
             usable = checks.is_finite(validation) and 0 < validation < 1
             wanted = "a fraction between 0 and 1, a boolean column's name, or a DataFrame"
             checks.require(usable, "validation", validation, wanted)
-            self._rows = self._rows.withColumn("held_out", self._drawn(validation))
+            self._rows = self._rows.withColumn("held_out", F.expr(self._drawn(validation)))
         elif validation is not None:
             check_frame("validation", validation)
             self._rows = _with_validation(self._rows, columns, validation, plan)
 
     def dealt(self, workers: int) -> DataFrame:
         """Partition i holds worker i's training rows, then its validation rows."""
-        rows, position = self._rows, F.col("position")
+        rows = self._rows
         if self._shuffle:
             # Each run of n rows is dealt round from a random worker: even, and free of patterns.
-            turn = _place() % workers
-            worker = F.pmod(turn + F.pmod(self._hash(1, position - turn), workers), workers)
-            order = F.shiftrightunsigned(self._hash(2, position), 1)
+            turn = f"{_PLACE} % {workers}"
+            worker = f"({turn} + pmod({self._hash(1, f'row_id - {turn}')}, {workers})) % {workers}"
+            order = f"shiftrightunsigned({self._hash(2, 'row_id')}, 1)"
         else:
             if workers > 1:
-                rows = rows.repartition(1).sortWithinPartitions("held_out", "position")
-                rows = rows.withColumn("position", F.monotonically_increasing_id())
-            worker, order = position % workers, position
+                rows = rows.repartition(1).sortWithinPartitions("held_out", "row_id")
+                rows = rows.withColumn("row_id", F.monotonically_increasing_id())
+            worker, order = f"row_id % {workers}", "row_id"
         # Rows arrive from a shuffle in no fixed order. One key lets Spark sort them by radix.
-        key = F.when(F.col("held_out"), order).otherwise(order.bitwiseOR(F.lit(-(2**63))))
-        dealt = repartition_exactly(rows, workers, worker).sortWithinPartitions(key)
-        return dealt.select(*self._names, "held_out")
+        key = F.expr(f"{order} | if(held_out, 0L, shiftleft(1L, 63))")
+        return repartition_exactly(rows, workers, worker).sortWithinPartitions(key).drop("row_id")
 
-    def _drawn(self, fraction: float) -> Column:
+    def _drawn(self, fraction: float) -> str:
         """One random row of every 1/fraction in a row, so that the share is all but exact."""
         units = max(1, round(fraction * _FRACTION_UNITS))
-        place = f"(position & {2**_PLACE_BITS - 1})"
-        stretch = f"({place} * {units} div {_FRACTION_UNITS})"
+        stretch = f"({_PLACE} * {units} div {_FRACTION_UNITS})"
         start, stop = (
-            F.expr(f"(({stretch} + {step}) * {_FRACTION_UNITS} + {units - 1}) div {units}")
+            f"((({stretch} + {step}) * {_FRACTION_UNITS} + {units - 1}) div {units})"
             for step in (0, 1)
         )
-        first = F.col("position") - _place() + start
-        return _place() == start + F.pmod(self._hash(0, first), stop - start)
+        draw = self._hash(0, f"row_id - {_PLACE} + {start}")
+        return f"{_PLACE} = {start} + pmod({draw}, {stop} - {start})"
 
-    def _hash(self, purpose: int, value: Column) -> Column:
-        return F.xxhash64(F.lit(int(self._seed)).cast("long"), F.lit(purpose), value)
-
-
-def _place() -> Column:
-    return F.col("position").bitwiseAND(2**_PLACE_BITS - 1)
+    def _hash(self, purpose: int, value: str) -> str:
+        return f"xxhash64({int(self._seed)}L, {purpose}, {value})"
 
 
-def _numbered(frame: DataFrame, columns: list[Column], held_out: Column) -> DataFrame:
-    position = F.monotonically_increasing_id().alias("position")
-    return frame.select(*columns, held_out.alias("held_out"), position)
+def _numbered(rows: DataFrame, held_out: str) -> DataFrame:
+    return rows.selectExpr("*", f"{held_out} AS held_out", _ROW_ID)
 
 
-def _flag(columns: Columns, name: str) -> Column:
-    column, spark_type = columns.find(name)
-    if not isinstance(spark_type, BooleanType):
+def _check_flag(columns: Columns, name: str) -> None:
+    if not isinstance(spark_type := columns.spark_type(name), BooleanType):
         raise DataError(
             f"validation={name!r} is {spark_type.simpleString()}, but must be a boolean column "
             "that is True for validation rows. Cast it, or compare it with a value."
         )
-    return column
 
 
 def _with_validation(
@@ -105,7 +101,7 @@ def _with_validation(
     differing = []
     for name in plan.columns:
         first, second = kind_of(ours.type_of(name)), kind_of(theirs.type_of(name))
-        types = [columns.find(name)[1].simpleString() for columns in (ours, theirs)]
+        types = [columns.spark_type(name).simpleString() for columns in (ours, theirs)]
         if types[0] != types[1]:
             differing.append(
                 f"column {name!r} is {types[0]} in training but {types[1]} in validation"
@@ -115,7 +111,7 @@ def _with_validation(
         if types[0] != types[1] and (first.leaf == "other" or first != second) and not widens:
             raise DataError(f"{differing[-1]}. Cast both to one type.")
     try:
-        joined = rows.union(_numbered(validation, theirs.selected(plan), F.lit(True)))
+        joined = rows.union(_numbered(theirs.select(plan.columns), "true"))
         if differing:
             joined.schema  # noqa: B018  (Connect analyses only when asked.)
     except AnalysisException as error:
