@@ -84,6 +84,7 @@ def test_a_catalog_table_with_odd_names_and_types_resumes(spark, job, tmp_path):
             "features": list(pairs),
             "label": x > 1,
             "post code": random.choice([10115, 80331], 400),
+            "region": random.choice(['"north"', "süd", "a\\b"], 400),
             "note": [f"note number {i}" for i in range(400)],
             "same": 7,
             "leak": price,
@@ -99,7 +100,7 @@ def test_a_catalog_table_with_odd_names_and_types_resumes(spark, job, tmp_path):
     assert "found no checkpoint" in job(*train, "--resume", "--learning-rate", 0.1, fails=True)
     job(*train, "--resume", "--max-epochs", 15)
     metrics = json.loads((run / "metrics.json").read_text())
-    roles = ["number", "date", "vector", "boolean", "category", *["ignored"] * 3, "label"]
+    roles = ["number", "date", "vector", "boolean", *["category"] * 2, *["ignored"] * 3, "label"]
     assert (metrics["task"], list(metrics["roles"].values())) == ("regression", roles)
     assert metrics["epochs"] > 2 and metrics["rows"]["without a label"] == 5
 
@@ -123,6 +124,20 @@ def test_a_csv_as_people_save_it_gives_the_clean_files_rows(spark, tmp_path):
     messy = examples(spark, tmp_path / "MESSY.CSV", "\ufeff" + saved.replace("3.5", "NA"))
     assert (messy.total, messy.roles) == (12, clean.roles)
     assert messy.rows.replace("NA", None).collect() == clean.rows.collect()
+
+
+def test_an_index_and_a_trailing_separator_are_no_features(spark, tmp_path):
+    clean = examples(spark, tmp_path / "clean.csv", CLEAN)
+    saved = pd.read_csv(tmp_path / "clean.csv").to_csv(lineterminator=",\n")
+    assert examples(spark, tmp_path / "saved.csv", saved).rows.collect() == clean.rows.collect()
+
+
+def test_files_with_their_columns_in_another_order_are_refused(job, tmp_path):
+    (folder := tmp_path / "parts.csv").mkdir()
+    (folder / "a.csv").write_text(CLEAN)
+    (folder / "b.csv").write_text("town,size,kind\nt1,1.5,a\n")
+    arguments = ("--input", folder, "--label", "kind", "--output", tmp_path / "run")
+    assert "headers differ" in job("train", *arguments, fails=True)
 
 
 def test_decimal_commas_are_read_when_asked_and_few_whole_numbers_are_classes(spark, tmp_path):

@@ -21,12 +21,13 @@ _LONGEST_LINE = 1200
 # PySpark logs a failed query's whole trace to these.
 _TRACE_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
 _REMEDIES = {
-    r"Malformed CSV record(?:: |')?(.{0,120})": (
+    r"Malformed CSV record(?:: |')?((?:(?! SQLSTATE).){0,120})": (
         "a CSV row has more or fewer cells than the header: {!r}. For another separator add "
         "--read-option sep=';', and for line breaks within cells --read-option multiLine=true."
     ),
     r"CSV header does not conform to the schema|CSV header is not equal": (
-        "the CSV files' headers differ. Give them the same columns, in the same order."
+        "the CSV files' headers differ, or have an empty or repeated name. Give them the same "
+        "named columns, in the same order."
     ),
     r"CANNOT_READ_FILE_FOOTER|not a Parquet file|Malformed ORC|UNABLE_TO_INFER_SCHEMA": (
         "the input is empty, or has another format. Give --format csv, parquet or orc."

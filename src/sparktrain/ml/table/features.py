@@ -1,12 +1,13 @@
 """Fitting the stages that turn a table's columns into one Vector."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyspark.ml import Transformer
-from pyspark.ml.feature import OneHotEncoder, StringIndexerModel, VectorAssembler
-from pyspark.sql import DataFrame, Window
+from pyspark.ml.feature import OneHotEncoder, StringIndexer, VectorAssembler
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from sparktrain.errors import DataError
@@ -45,13 +46,27 @@ class Features:
         keys = {f"{stages.PREFIX}{i}": n for i, n in enumerate(names) if n in self.categories}
         indices, one_hots = ([f"{key}_{step}" for key in keys] for step in ("index", "one_hot"))
         if keys:
-            labels = [self.categories[name] for name in keys.values()]
-            indexer = StringIndexerModel.from_arrays_of_labels(labels, list(keys), indices, "keep")
+            # Fitted, because from_arrays_of_labels pads lists of unequal length with nulls.
+            indexer = StringIndexer(
+                inputCols=list(keys),
+                outputCols=indices,
+                handleInvalid="keep",
+                stringOrderType="alphabetAsc",
+            ).fit(self._table_of_categories(keys))
             # The last index stands for unseen values. The encoder drops it, so they are all zeros.
             encoder = OneHotEncoder(inputCols=indices, outputCols=one_hots)
             fitted += [indexer, encoder.fit(indexer.transform(first.transform(self._train)))]
         parts = [*one_hots, *([stages.NUMBERS] if len(keys) < len(names) else [])]
         return [*fitted, VectorAssembler(inputCols=parts, outputCol=stages.FEATURES)]
+
+    def _table_of_categories(self, keys: Mapping[str, str]) -> DataFrame:
+        def in_turn(values: list[str]) -> Column:
+            return F.from_json(F.lit(json.dumps(values)), "array<string>")[
+                F.col("id") % len(values)
+            ]
+
+        rows = self._train.sparkSession.range(MOST_CATEGORIES, numPartitions=1)
+        return rows.select(*(in_turn(self.categories[n]).alias(key) for key, n in keys.items()))
 
     def _keep(self, name: str, reason: str, **found: Any) -> None:
         self.roles[name], self._found[name] = Role(self.roles[name].kind, reason), found

@@ -21,9 +21,8 @@ _CSV = {
     "escape": '"',
     "ignoreLeadingWhiteSpace": "true",
     "ignoreTrailingWhiteSpace": "true",
-    # Spark's defaults cut or pad an uneven row, and join files by position, in silence.
+    # Spark's default cuts or pads an uneven row in silence.
     "mode": "FAILFAST",
-    "enforceSchema": "false",
 }
 _CSV_HINT = (
     " For another separator add --read-option sep=';'. For a title above the column names, delete "
@@ -37,6 +36,8 @@ def format_by_extension(path: str) -> str | None:
 
 
 class Table:
+    """`unnamed` are the columns with an empty header cell, such as the index that pandas writes."""
+
     def __init__(self, spark: SparkSession, options: Namespace) -> None:
         self._source = source = options.input
         self._format = options.format or format_by_extension(source)
@@ -53,8 +54,15 @@ class Table:
             raise DataError(f"--input {source!r} is neither a path nor a table here.") from None
         if not self.frame.columns:
             raise DataError(f"{source} is empty: it has no columns.")
-        if self._format == "csv":
-            self.frame = _without_blank_rows(self.frame)
+        self.unnamed: list[str] = []
+        if self._format != "csv":
+            return
+        if len(self.frame.inputFiles()) > 1:
+            # Spark would join them by position. Its check also refuses a header's empty cell.
+            self.frame = reader.load(source, "csv", enforceSchema="false")
+        unnamed = [name for place, name in enumerate(self.frame.columns) if name == f"_c{place}"]
+        self.unnamed = unnamed if unnamed != self.frame.columns else []
+        self.frame = _without_blank_rows(self.frame)
 
     def spelled(self, names: Iterable[str], purpose: str) -> list[str]:
         """The table's own spelling of each name, which may differ in case."""

@@ -54,12 +54,14 @@ class Examples:
         (self.label,) = table.spelled([options.label], "--label")
         ignored = table.spelled(options.ignore, "--ignore")
         categorical = table.spelled(options.categorical, "--categorical")
-        used = [name for name in table.frame.columns if name == self.label or name not in ignored]
+        why = {name: "no name in the header" for name in table.unnamed if name not in categorical}
+        why |= dict.fromkeys(ignored, "by --ignore")
+        used = [name for name in table.frame.columns if name == self.label or name not in why]
         frame = table.frame
         cells = {name: Cells(frame, name, options.decimal_comma) for name in used}
         found = roles_of(frame, list(cells.values()), categorical, options.decimal_comma)
         self.target = Target(frame, cells[self.label], found[self.label], options.task)
-        self.roles = {n: found.get(n, Role("ignored", "by --ignore")) for n in frame.columns}
+        self.roles = {n: found.get(n) or Role("ignored", why[n]) for n in frame.columns}
         self.roles[self.label] = Role("label", self.target.task)
         kept = [n for n in sorted(used, key=str.lower) if self.roles[n].kind != "ignored"]
         self.total = frame.count()
