@@ -20,7 +20,7 @@ _registry_lock = threading.RLock()
 _ON_EXECUTORS = sys.stdlib_module_names | {"sparktrain", "pyspark", "py4j", "torch", "__main__"}
 
 
-class _Pickler(_cloudpickle.CloudPickler):  # type: ignore[name-defined]
+class Pickler(_cloudpickle.CloudPickler):  # type: ignore[name-defined]
     """With `by_value`, the user's own modules travel too, and are listed there."""
 
     by_value: list[ModuleType] | None = None
@@ -47,7 +47,7 @@ def _is_users_own(name: str | None) -> bool:
 
 
 def dumps(value: Any, by_value: list[ModuleType] | None = None) -> bytes:
-    pickler = _Pickler(buffer := io.BytesIO())
+    pickler = Pickler(buffer := io.BytesIO())
     pickler.by_value = by_value
     pickler.dump(value)
     return buffer.getvalue()

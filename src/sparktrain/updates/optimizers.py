@@ -150,7 +150,7 @@ def export_state(optimizer: Optimizer, named: Mapping[str, Tensor]) -> dict[str,
 def import_state(
     optimizer: Optimizer, named: Mapping[str, Tensor], exported: Mapping[str, Tensor]
 ) -> None:
-    """What an earlier fit kept for another class of optimizer is left out."""
+    """The optimizer takes over the tensors. What is for another class of optimizer is left out."""
     held = (p for group in optimizer.param_groups for p in group["params"])
     numbers = {parameter: number for number, parameter in enumerate(held)}
     state: dict[int, dict[str, Any]] = {}
@@ -158,7 +158,7 @@ def import_state(
         name, owner, entry, kind = key.rsplit("|", 3)
         if owner != type(optimizer).__name__:
             continue
-        value = tensor.item() if kind == "number" else tensor.clone()
+        value = tensor.item() if kind == "number" else tensor
         state.setdefault(numbers[named[name]], {})[entry] = (
             tensor.float() if kind == "count" else value
         )

@@ -33,8 +33,9 @@ class Pool:
             self.weights[name] = self.weights.get(name, 0.0) + other.weights[name]
 
     def result(self, name: str) -> Tensor:
+        """A new tensor, which the caller may keep and change."""
         tensor = self.values[name]
-        return tensor / self.weights[name] if tensor.is_floating_point() else tensor
+        return tensor / self.weights[name] if tensor.is_floating_point() else tensor.clone()
 
     def results(self, prefix: str) -> dict[str, Tensor]:
         names = [name for name in self.values if name.startswith(prefix)]

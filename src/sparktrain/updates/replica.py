@@ -81,7 +81,7 @@ class Replica:
         if valid:
             self.adopt_state(merged.pool)
         if self.strategy.optimizer_state == "reset":
-            optimizers.import_state(self._optimizer, self.named, self._fresh_state)
+            optimizers.import_state(self._optimizer, self.named, _copied(self._fresh_state))
         return valid
 
     def _next_values(self, merged: Merged, settings: GroupSettings | None, own: bool) -> Tensor:
@@ -140,9 +140,11 @@ class Replica:
         self.flat.commit()
         self.buffers.adopt(self.buffers.current())
         if snapshot.optimizer:
-            optimizers.import_state(self._optimizer, self.named, snapshot.optimizer)
+            optimizers.import_state(self._optimizer, self.named, _copied(snapshot.optimizer))
         if snapshot.outer and self._outer is not None:
-            optimizers.import_state(self._outer, {"flat": self._outer_values}, snapshot.outer)
+            optimizers.import_state(
+                self._outer, {"flat": self._outer_values}, _copied(snapshot.outer)
+            )
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:

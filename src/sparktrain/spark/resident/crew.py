@@ -10,10 +10,11 @@ from pyspark.sql import DataFrame
 
 from sparktrain.cluster import Cluster
 from sparktrain.errors import TrainingError
-from sparktrain.spark import pickling, session, tasks
+from sparktrain.spark import session, tasks
 from sparktrain.spark.background import Background, gist
 from sparktrain.spark.resident.door import Door
 from sparktrain.spark.resident.link import Link, LinkLost
+from sparktrain.spark.resident.message import Message
 from sparktrain.spark.resident.store import Noticeboard
 
 _POLL_SECONDS = 0.2
@@ -86,15 +87,15 @@ class Crew:
         driver = self._links[is_local.index(False)].own_address
         return [driver if local else own for own, local in zip(addresses, is_local, strict=True)]
 
-    def ask(self, command: bytes, when: str, timeout: float | None = None) -> list[Any]:
-        """Every worker's reply to a pickled command."""
+    def ask(self, command: Message, when: str, timeout: float | None = None) -> list[Any]:
+        """Every worker's reply to a command."""
         self.tell(command)
         return self.replies(when, timeout)
 
-    def tell(self, command: bytes) -> None:
+    def tell(self, command: Message) -> None:
         for link in self._links.values():
             try:
-                link.send_pickled(command)
+                link.send_message(command)
             except LinkLost:
                 # A worker with half a command must end. Its last words are read with the replies.
                 link.stop_sending()
@@ -191,7 +192,3 @@ class Crew:
     @property
     def _address(self) -> str:
         return "{}:{}".format(*self._door.address)
-
-
-def command(name: str, *arguments: Any) -> bytes:
-    return pickling.dumps((name, *arguments))

@@ -21,9 +21,9 @@ from sparktrain.spark.resident.crew import (
     ExchangeBroken,
     NoRows,
     WorkerLost,
-    command,
 )
 from sparktrain.spark.resident.door import Door
+from sparktrain.spark.resident.message import Message
 from sparktrain.spark.shipping import Cargo, on_executor
 from sparktrain.spark.tables import Tables
 from sparktrain.updates.replica import Snapshot, Tensors
@@ -70,7 +70,7 @@ class ResidentEngine:
 
     def start(self, setup: Setup, snapshot: Snapshot) -> None:
         self._state, self._orders = None, []
-        self._ask(pickling.dumps_with_code(("start", setup, snapshot)), _BETWEEN_ROUNDS)
+        self._ask(_start_command(setup, snapshot), _BETWEEN_ROUNDS)
         self._state = (setup, snapshot)
 
     def rounds(self, orders: Sequence[RoundOrder]) -> Iterator[list[WorkerReport]]:
@@ -79,7 +79,7 @@ class ResidentEngine:
         def reports(place: int, crew: Crew) -> list[WorkerReport]:
             nonlocal told
             if crew is not told:
-                crew.tell(command("rounds", orders[place:]))
+                crew.tell(Message.of("rounds", orders[place:]))
                 told = crew
             return crew.replies(failure.in_round(orders[place].round))
 
@@ -89,15 +89,15 @@ class ResidentEngine:
             yield done
 
     def score(self) -> tuple[Scores, list[float]]:
-        scored = self._ask(command("score"), failure.WHILE_SCORING)
+        scored = self._ask(Message.of("score"), failure.WHILE_SCORING)
         return reduce(Scores.merge, (scores for scores, _ in scored)), [s for _, s in scored]
 
     def weights(self) -> Tensors:
-        return self._ask(command("weights"), _BETWEEN_ROUNDS)[0]
+        return self._ask(Message.of("weights"), _BETWEEN_ROUNDS)[0]
 
     def snapshot(self) -> Snapshot:
         assert self._state is not None
-        snapshot = self._ask(command("snapshot"), _BETWEEN_ROUNDS)[0]
+        snapshot = self._ask(Message.of("snapshot"), _BETWEEN_ROUNDS)[0]
         self._state, self._orders, self._losses = (self._state[0], snapshot), [], 0
         return snapshot
 
@@ -105,7 +105,7 @@ class ResidentEngine:
         with self._fit_resources:
             self._dismiss()
 
-    def _ask(self, message: bytes, when: str) -> list[Any]:
+    def _ask(self, message: Message, when: str) -> list[Any]:
         return self._despite_losses(lambda crew: crew.ask(message, when))
 
     def _despite_losses(self, ask: Callable[[Crew], list[Any]]) -> list[Any]:
@@ -150,9 +150,9 @@ class ResidentEngine:
         if not alike:
             raise Regrouped(self._shards)
         if self._state is not None:
-            crew.ask(pickling.dumps_with_code(("start", *self._state)), _BETWEEN_ROUNDS)
+            crew.ask(_start_command(*self._state), _BETWEEN_ROUNDS)
         for order in self._orders:
-            crew.ask(command("rounds", [order]), failure.in_round(order.round))
+            crew.ask(Message.of("rounds", [order]), failure.in_round(order.round))
         return crew
 
     def _hire(self) -> Crew:
@@ -160,12 +160,12 @@ class ResidentEngine:
         crew = Crew(self._stage(), self._door, cluster, workers)
         self._crew_resources.callback(crew.close)
         crew.assemble()
-        described = crew.ask(command("describe"), failure.BEFORE_TRAINING)
+        described = crew.ask(Message.of("describe"), failure.BEFORE_TRAINING)
         shards, addresses, gpus = map(list, zip(*described, strict=True))
         if workers > 1:
             # NCCL refuses two workers on one GPU.
             use_nccl = None not in gpus and len(set(gpus)) == workers
-            join = command("join", crew.reachable(addresses), use_nccl, cluster.exchange_timeout)
+            join = Message.of("join", crew.reachable(addresses), use_nccl, cluster.exchange_timeout)
             crew.ask(join, failure.BEFORE_TRAINING, cluster.startup_timeout)
         self._guard = slots.DeadlockGuard(self._spark)
         self._crew_resources.callback(self._guard.close)
@@ -188,3 +188,8 @@ class ResidentEngine:
     def _dismiss(self) -> None:
         self._crew = None
         self._crew_resources.close()
+
+
+def _start_command(setup: Setup, snapshot: Snapshot) -> Message:
+    # A strategy may hold the user's own functions.
+    return Message.of("start", pickling.dumps_with_code(setup), snapshot)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import socket
 import struct
 import threading
@@ -11,7 +10,9 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from sparktrain.spark import pickling
+import numpy as np
+
+from sparktrain.spark.resident.message import Message
 
 HANDSHAKE_SECONDS = 10
 
@@ -67,16 +68,28 @@ class Link:
         return self._socket.fileno()
 
     def send(self, kind: str, *content: Any) -> None:
-        self.send_pickled(pickling.dumps((kind, *content)))
+        self.send_message(Message.of(kind, *content))
 
-    def send_pickled(self, message: bytes) -> None:
+    def send_message(self, message: Message) -> None:
+        sizes = " ".join(str(buffer.nbytes) for buffer in message.buffers).encode()
         with self._sending, _as_link_lost():
-            self._connection.send_bytes(message)
+            self._connection.send_bytes(sizes + b"\n" + message.pickled)
+            for buffer in message.buffers:
+                self._socket.sendall(buffer)
 
     def receive(self) -> tuple[Any, ...]:
         with _as_link_lost():
-            message = self._connection.recv_bytes()
-        return pickle.loads(message)
+            sizes, _, pickled = self._connection.recv_bytes().partition(b"\n")
+            buffers = [self._receive_buffer(int(size)) for size in sizes.split()]
+        return Message(pickled, buffers).open()
+
+    def _receive_buffer(self, size: int) -> memoryview:
+        rest = whole = np.empty(size, np.uint8).data
+        while rest:
+            if not (count := self._socket.recv_into(rest)):
+                raise EOFError
+            rest = rest[count:]
+        return whole
 
     def stop_sending(self) -> None:
         with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import pickle
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -128,7 +129,8 @@ class _Commands:
                 nccl.allreduce([torch.zeros(1, device=self._device)]).wait()
         self._group = Group(rank, size, gloo, nccl)
 
-    def start(self, setup: Setup, snapshot: Snapshot) -> None:
+    def start(self, pickled_setup: bytes, snapshot: Snapshot) -> None:
+        setup: Setup = pickle.loads(pickled_setup)
         self._strategy, self._bytes_reported = setup.strategy, self._group.bytes_sent
         self._holder.start(setup, snapshot)
 
