@@ -59,6 +59,13 @@ def test_an_ordered_table_gives_mixed_batches_that_change_each_epoch(spark, engi
     assert len(set(seen.batches[0][0][0]) & set(seen.batches[1][0][0])) < 150
 
 
+def test_rows_that_are_neighbours_in_a_long_table_do_not_share_a_batch(spark):
+    seen = watch(spark.range(100_000), workers=1, batch_size=100)
+    gaps = np.diff(np.sort(seen.batches[0][0]))
+    # Among 100 random rows of 100,000, the median gap is about 1000 ln 2.
+    assert np.median(gaps) == pytest.approx(1000 * np.log(2), rel=0.05)
+
+
 @both_engines
 def test_without_shuffle_row_i_goes_to_worker_i_mod_n(spark, engine):
     frame = spark.range(0, 101, 1, 3).where("id != 5").withColumn("held", F.col("id") == 100)

@@ -99,6 +99,15 @@ def test_optimizer_state_modes(settings, merges_after):
     assert_same(result, with_values(mlp(), values))
 
 
+def test_reset_returns_to_the_state_that_the_optimizer_was_built_with():
+    optimizer = partial(torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.5)
+    expected = mlp()
+    for step in batches(X, Y):
+        expected = plain_loop(expected, optimizer, [step])
+    strategy = Strategy(local_steps=1, optimizer_state="reset")
+    assert_same(fit(mlp(), ROWS, optimizer=optimizer, strategy=strategy), expected)
+
+
 @pytest.mark.parametrize("update", ["delta", "gradient"])
 @pytest.mark.parametrize("linear", [reducers.total, reducers.mean, reducers.weighted_mean])
 def test_running_sums_equal_the_list_form(linear, update):
