@@ -13,10 +13,22 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.spark
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(spark, page, tmp_path, monkeypatch):
+@pytest.fixture
+def scratch_directory(spark, tmp_path, monkeypatch):
+    """Relative paths lead into `tmp_path`, also in the JVM, which `chdir` does not move."""
     monkeypatch.chdir(tmp_path)
+    hadoop = spark._jvm.org.apache.hadoop.fs
+    files = hadoop.FileSystem.get(spark._jsc.hadoopConfiguration())
+    before = files.getWorkingDirectory()
+    files.setWorkingDirectory(hadoop.Path(str(tmp_path)))
+    yield
+    files.setWorkingDirectory(before)
+
+
+@pytest.mark.spark
+@pytest.mark.usefixtures("scratch_directory")
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(spark, page):
     namespace = {"__name__": "__main__", "spark": spark}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)
