@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from sparktrain.driver.stopping.conditions import MaxEpochs as MaxEpochs
     from sparktrain.driver.stopping.conditions import MaxLoss as MaxLoss
     from sparktrain.driver.stopping.conditions import MaxRounds as MaxRounds
+    from sparktrain.driver.stopping.conditions import MaxSteps as MaxSteps
     from sparktrain.driver.stopping.conditions import MaxTime as MaxTime
     from sparktrain.driver.stopping.conditions import Patience as Patience
     from sparktrain.driver.stopping.conditions import TargetScore as TargetScore
@@ -69,7 +70,7 @@ else:
             "driver.listeners.trackers": "MLflowListener TensorBoardListener",
             "driver.result": "EarlyStoppingResult",
             "driver.stopping.conditions": "InvalidLoss MaxEpochs MaxLoss MaxRounds "
-            "MaxTime Patience TargetScore",
+            "MaxSteps MaxTime Patience TargetScore",
             "driver.stopping.config": "EarlyStoppingConfig",
             "model.hooks": "Step TrainingListener",
             "model.loss.mean": "Mean",

@@ -67,9 +67,9 @@ class Run:
     """The shape of a fit, known once its rows are loaded.
 
     `steps_per_epoch` and `total_steps` count calls of the optimizer, which is what a schedule
-    sees. `total_steps` is None without `MaxEpochs` or `MaxRounds`. `rows` are the training rows.
-    `first_round` is above 0 when a fit resumes or continues. `settings` are those of the configs
-    and the strategy, as text for a tracker.
+    sees. `total_steps` is None without `MaxEpochs`, `MaxSteps` or `MaxRounds`. `rows` are the
+    training rows. `first_round` is above 0 when a fit resumes or continues. `settings` are those of
+    the configs and the strategy, as text for a tracker.
     """
 
     workers: int

@@ -31,7 +31,7 @@ from sparktrain.driver.plan import TrainingPlan
 from sparktrain.driver.recognition import Recognition
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
-from sparktrain.driver.stopping.conditions import Condition, MaxEpochs, MaxRounds
+from sparktrain.driver.stopping.conditions import Condition, Limit
 from sparktrain.worker.engine import Engine, Launcher
 from sparktrain.worker.spec import WorkerSpec
 
@@ -250,7 +250,7 @@ class Fit:
 
 
 def _limit_met(fit_config: FitConfig, state: FitState) -> Condition | None:
-    limits = (c for c in fit_config.stopping.conditions if isinstance(c, MaxEpochs | MaxRounds))
+    limits = (c for c in fit_config.stopping.conditions if isinstance(c, Limit))
     return next((limit for limit in limits if limit(state.history)), None)
 
 

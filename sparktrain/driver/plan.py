@@ -1,6 +1,7 @@
 """The plan of a fit: its strategy, how epochs divide into rounds, and each round's spec."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
@@ -16,9 +17,11 @@ from sparktrain.driver.state import Counters, FitState
 from sparktrain.driver.stopping.conditions import (
     History,
     InvalidLoss,
+    Limit,
     MaxEpochs,
     MaxLoss,
     MaxRounds,
+    MaxSteps,
     MaxTime,
     Patience,
     TargetScore,
@@ -37,7 +40,7 @@ _STEPS_BETWEEN_SNAPSHOTS = 2048
 _MOST_PIPELINED_ROUNDS = 256
 _REPORT_BYTES = 2**12  # About, for a worker and a round.
 # These fire at a score, at an epoch's end, at a known round, or where workers stop by themselves.
-_PREDICTABLE = (MaxEpochs, MaxRounds, Patience, TargetScore, InvalidLoss)
+_PREDICTABLE = (MaxEpochs, MaxRounds, MaxSteps, Patience, TargetScore, InvalidLoss)
 
 
 class TrainingPlan:
@@ -71,7 +74,7 @@ class TrainingPlan:
             engine.cheap_rounds, len(shards), self._epoch_steps, optimizers.values(), has_tables
         )
         fit_config.check_strategy(self._strategy)
-        self._rounds_per_epoch = math.ceil(self._epoch_steps / self._strategy.local_steps)
+        self._rounds_per_epoch = self._rounds_in(self._epoch_steps)
         self._steps_per_epoch = self.optimizer_steps(self._epoch_steps, self._rounds_per_epoch)
         self.setup = Setup(self._strategy, sampler, len(shards))
         self._weight_bytes = state_bytes(fit_config.model, 1, 0)
@@ -125,8 +128,9 @@ class TrainingPlan:
         stopping = self._fit_config.stopping
         length = self._strategy.local_steps
         epoch, first, iteration = counters.epoch, counters.step, counters.iteration
+        end = min([sys.maxsize, *(c.n for c in stopping.conditions if isinstance(c, MaxSteps))])
         for done in count(counters.round + 1):
-            steps = range(first, min(first + length, self._epoch_steps))
+            steps = range(first, min(first + length, self._epoch_steps))[: end - iteration]
             ends_epoch = steps.stop == self._epoch_steps
             is_last = done == self.run.total_rounds
             if stopping.every_rounds is not None:
@@ -200,21 +204,29 @@ class TrainingPlan:
         )
 
     def _totals(self, counters: Counters) -> tuple[int, int] | None:
-        """The rounds and optimizer steps when `MaxEpochs` or `MaxRounds` fires, if there is one."""
-        length = self._strategy.local_steps
-        steps_left = self._epoch_steps - counters.step
-        rounds_left = math.ceil(steps_left / length)
-        limits = [
-            c.n - counters.round
-            if isinstance(c, MaxRounds)
-            else rounds_left + (c.n - counters.epoch - 1) * self._rounds_per_epoch
-            for c in self._fit_config.stopping.conditions
-            if isinstance(c, MaxEpochs | MaxRounds)
-        ]
+        """The rounds and optimizer steps when the first limit fires, if there is one."""
+        limits = [c for c in self._fit_config.stopping.conditions if isinstance(c, Limit)]
         if not limits:
             return None
-        rounds = max(0, min(limits))
-        epochs, last_rounds = divmod(max(0, rounds - rounds_left), self._rounds_per_epoch)
-        steps = min(rounds * length, steps_left) + epochs * self._epoch_steps + last_rounds * length
+        steps = max(0, min(self._steps_until(limit, counters) for limit in limits))
+        in_this_epoch = min(steps, self._epoch_steps - counters.step)
+        epochs, in_last_epoch = divmod(steps - in_this_epoch, self._epoch_steps)
+        rounds = self._rounds_in(in_this_epoch) + self._rounds_in(in_last_epoch)
+        rounds += epochs * self._rounds_per_epoch
         optimizer_steps = self.optimizer_steps(steps, rounds)
         return counters.round + rounds, counters.optimizer_steps + optimizer_steps
+
+    def _steps_until(self, limit: Limit, counters: Counters) -> int:
+        if isinstance(limit, MaxSteps):
+            return limit.n - counters.iteration
+        if isinstance(limit, MaxEpochs):
+            return (limit.n - counters.epoch) * self._epoch_steps - counters.step
+        length = self._strategy.local_steps
+        rounds = limit.n - counters.round
+        steps_left = self._epoch_steps - counters.step
+        later_rounds = max(0, rounds - self._rounds_in(steps_left))
+        epochs, last_rounds = divmod(later_rounds, self._rounds_per_epoch)
+        return min(rounds * length, steps_left) + epochs * self._epoch_steps + last_rounds * length
+
+    def _rounds_in(self, steps: int) -> int:
+        return math.ceil(steps / self._strategy.local_steps)

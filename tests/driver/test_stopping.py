@@ -9,7 +9,7 @@ from torch import nn
 import sparktrain as st
 from sparktrain.driver import fit as fit_module
 from sparktrain.driver import loop
-from tests.support import iris
+from tests.support import arithmetic, iris
 from tests.support.iris import CONFIG, Events, X, Y, assert_same_weights, fit, scripted, sgd
 
 
@@ -22,6 +22,43 @@ def test_max_epochs():
     assert (len(events.runs), len(events.epochs), events.results) == (1, 5, [result])
     assert iris.validation_loss(result.best_model) == pytest.approx(result.best_score)
     assert not result.best_model.training and not result.last_model.training
+
+
+@pytest.mark.parametrize("local_steps", [1, 4, 100])
+@pytest.mark.parametrize("steps", [1, 12, 17])
+def test_max_steps_ends_with_the_model_of_that_step_and_scores_it(steps, local_steps):
+    """An epoch is 12 steps."""
+    strategy = st.UpdatesStrategy(local_steps=local_steps)
+    limit = st.MaxSteps(steps)
+    config = sgd(0.1, shuffle=False)
+    result = fit(st.MaxEpochs(2), limit, config=config, workers=1, strategy=strategy)
+    batches = (arithmetic.batches(X[:120], Y[:120], 10) * 2)[:steps]
+    expected = arithmetic.plain_loop(iris.linear(), config.optimizer, batches, config.loss)
+    arithmetic.assert_same(result, expected)
+    assert result.history[-1].score == pytest.approx(iris.validation_loss(expected))
+    assert (result.condition, result.total_epochs) == (limit, steps // 12)
+    assert (result.run.total_steps, result.run.total_rounds) == (steps, len(result.history))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "optimizer_steps"),
+    [(None, 11), (st.UpdatesStrategy.diloco(4), 11), (st.UpdatesStrategy.gradient_averaging(4), 4)],
+)
+def test_max_steps_means_the_same_rows_under_any_strategy(strategy, optimizer_steps):
+    def linear_decay(optimizer, run):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: 1 - i / run.total_steps)
+
+    result = fit(st.MaxSteps(11), config=sgd(1, schedule=linear_decay), strategy=strategy)
+    assert result.history[-1].examples == 11 * 10 * 2
+    assert result.history[-1].learning_rates[0] == pytest.approx(1 / optimizer_steps)
+
+
+def test_raising_max_steps_goes_on_from_within_a_round(tmp_path):
+    options = {"config": iris.ADAM, "workers": 1, "strategy": st.UpdatesStrategy(local_steps=5)}
+    fit(st.MaxSteps(3), checkpoint_dir=tmp_path, **options)
+    resumed = fit(st.MaxSteps(20), checkpoint_dir=tmp_path, **options)
+    assert [p.iteration + 1 for p in resumed.history] == [3, 8, 12, 17, 20]
+    assert_same_weights(resumed.last_model, fit(st.MaxSteps(20), **options).last_model)
 
 
 def test_patience_at_rate_zero():

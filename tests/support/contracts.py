@@ -101,7 +101,7 @@ STRATEGIES = {
     "gradients": with_strategy(Strategy.gradient_averaging(4), blobs.epochs(2, score="auc")),
     "outer optimizer and own reducer": with_strategy(
         Strategy.diloco(4, optimizer_state="reset", all_reducer=lambda updates: updates[-1].values),
-        st.EarlyStoppingConfig([st.MaxRounds(3)], every_rounds=3),
+        st.EarlyStoppingConfig([st.MaxSteps(10)], every_rounds=3),
     ),
 }
 

@@ -57,7 +57,7 @@ class Configuration(StandIn):
         if self._run.total_steps is None:
             raise ConfigError(
                 "configure_optimizers asks the trainer for the length of the fit, which has no "
-                "limit. Add st.MaxEpochs or st.MaxRounds to the conditions."
+                "limit. Add st.MaxEpochs or st.MaxSteps to the conditions."
             )
         return self._run.total_steps
 

@@ -40,6 +40,26 @@ class MaxRounds:
 
 
 @dataclass(frozen=True)
+class MaxSteps:
+    """Stop after exactly `n` steps, which may cut the last round short.
+
+    In a step each worker trains on one batch, or on `accumulate` of them, whatever the strategy.
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        checks.whole("MaxSteps n", self.n)
+
+    def __call__(self, history: Sequence[Progress]) -> bool:
+        return bool(history) and history[-1].iteration + 1 >= self.n
+
+
+# The conditions that tell a fit's length in advance.
+Limit = MaxEpochs | MaxRounds | MaxSteps
+
+
+@dataclass(frozen=True)
 class MaxTime:
     """Stop after the first round that ends `seconds` or more after `fit` was called.
 

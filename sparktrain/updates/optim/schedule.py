@@ -165,7 +165,7 @@ def _build(factory: ScheduleFactory, optimizer: Optimizer, run: Run) -> Any:
     try:
         scheduler = factory(optimizer, run)
     except Exception as error:
-        hint = " run.total_steps is None without MaxEpochs or MaxRounds."
+        hint = " run.total_steps is None without MaxEpochs, MaxSteps or MaxRounds."
         raise ConfigError(
             f"schedule could not be built: {error!r}.{'' if run.total_steps else hint}"
         ) from error
