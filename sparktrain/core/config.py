@@ -136,6 +136,8 @@ class TrainingConfig:
             average is scored, stored and returned, and training goes on from the raw weights.
         train_step: `(model, batch, optimizers) -> loss`, which runs forward, backward and the
             optimizers' steps. It may return a dict with "loss" and other scalars.
+        validation_step: `(model, batch) -> dict`, called on the workers in eval mode. A value is
+            one number a row, a scalar, or an `st.Mean`. Each key is reported, and may be the score.
 
     Example:
         >>> config = st.TrainingConfig(
@@ -175,6 +177,7 @@ class TrainingConfig:
     drop_last: bool = False
     train_collate: Collate | None = None
     train_step: Callable[[Any, Any, Any], Any] | None = None
+    validation_step: Callable[[Any, Any], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         self._check_columns()
@@ -192,6 +195,9 @@ class TrainingConfig:
         for name in ("minimize", "shuffle", "compile", "drop_last"):
             checks.flag(name, getattr(self, name))
         self._check_train_step()
+        step = self.validation_step
+        is_function = step is None or (callable(step) and not isinstance(step, type))
+        checks.require(is_function, "validation_step", step, "a function (model, batch) -> dict")
 
     @classmethod
     def from_lightning(

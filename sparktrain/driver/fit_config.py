@@ -155,7 +155,9 @@ class FitConfig:
         metrics |= watched
         config = self.config
         plan = ReadSpec.of(config).plan(type_of, float_type(self.model))
-        calls_forward = config.train_step is None or (validates and metrics)
+        calls_forward = config.train_step is None or (
+            validates and metrics and not config.validation_step
+        )
         if calls_forward and not isinstance(config.loss, StepLoss):
             check_arguments(self.model, plan)
         check_masks_apply(config, plan)

@@ -214,7 +214,7 @@ class Loop:
         found: dict[str, Any] = {}
         metrics: dict[str, float] = {}
         seconds: list[float] = []
-        if self._spec.metrics and self._state.validation.rows:
+        if self._spec.has_scores and self._state.validation.rows:
             last = self._state.history[-1]
             scores, seconds = self._engine.score(Position(last.epoch, last.iteration + 1))
             self._checks.warnings.add(scores.warnings)
@@ -222,7 +222,8 @@ class Loop:
             taken = last.metrics.keys() | self._watched
             metrics = flattened({name: found[name] for name in self._watched}) | {
                 f"val_{name}" if name in taken else name: value
-                for name, value in scores.scalars.compute().items()
+                for name, value in scores.scalars().items()
+                if not (name in self._watched and scores.is_scalar(name))
             }
         if not worker_metrics(self._stopping):
             weights = self._state.frozen | self._weights()

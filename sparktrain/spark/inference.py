@@ -130,7 +130,8 @@ def evaluate(
 
     Args:
         metrics: Metrics' names and torchmetrics metrics, or a dict of these by the keys to return.
-            Besides the scores' names there is "confusion_matrix".
+            Besides the scores' names there is "confusion_matrix". All that the config's
+            `validation_step` returns is added.
         device: "cpu", "cuda", or "auto" for the GPU that Spark assigned, if any.
         weights: Tensors that replace the model's, by `state_dict` name, as `result.best_weights`.
 
@@ -152,7 +153,7 @@ def evaluate(
     named = by_key(metrics)
     check_metrics("metrics", named, config)
     model, config = _private_model(model, weights, df, config)
-    calls_forward = not isinstance(config.loss, StepLoss)
+    calls_forward = not (isinstance(config.loss, StepLoss) or config.validation_step)
     plan = _plan(model, Columns(df), ReadSpec.of(config), calls_forward)
     spec = WorkerSpec(model, _for_scoring(config), plan, named, (), device)
     broadcast = send(df.sparkSession, spec, {"the model": model, **vars(spec.config), **named})
@@ -165,7 +166,9 @@ def evaluate(
             "the DataFrame is empty, so it has no score. Check the filters that made it."
         )
     WarningLog().add(scores.warnings)
-    return scores.compute()
+    found = scores.compute()
+    others = scores.scalars() if config.validation_step else {}
+    return found | {name: value for name, value in others.items() if name not in found}
 
 
 def load_best(

@@ -43,6 +43,7 @@ def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
         settings["interval between scores"] = (stopping.every_epochs or 1, stopping.every_rounds)
     if worker_metrics(stopping):
         settings |= {name: getattr(config, name) for name in ("labels", "label_masks", "weight")}
+        settings["validation_step"] = config.validation_step
     head, metric = split(score_name(stopping))
     if isinstance(stopping.score, str) and metric == "loss":
         losses = losses_by_head(config).items()

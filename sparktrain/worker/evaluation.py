@@ -36,9 +36,11 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
         config = spec.config
         training = replace(shard, plan=spec.training_plan)
         # A step of the user's own needs neither `forward` nor a loss, unless they are scored.
-        metrics = spec.metrics if config.train_step else {**spec.metrics, "loss": "loss"}
-        scores = spec.validates and bool(metrics)
-        trains = not (in_place or config.train_step) and (config.train_collate or not scores)
+        has_step = config.train_step or config.validation_step
+        metrics = spec.metrics if has_step else {**spec.metrics, "loss": "loss"}
+        scores = spec.validates and (bool(metrics) or spec.has_scores)
+        is_tried = scores and not (config.train_collate or config.validation_step)
+        trains = not (in_place or config.train_step or is_tried)
         if not (scores or trains or training.plan.collate):
             return
         # On a copy, because a layer may set itself up from the first batch that it sees.

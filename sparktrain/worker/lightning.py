@@ -17,6 +17,7 @@ from sparktrain.model.forward import select_output
 from sparktrain.model.loss.head import Head
 from sparktrain.model.loss.objective import Objective
 from sparktrain.model.metrics.custom import TorchMetric
+from sparktrain.model.metrics.names import is_scalar
 from sparktrain.worker.spec import WorkerSpec
 
 
@@ -26,10 +27,12 @@ class LightningObjective(Objective):
     def __init__(self, spec: WorkerSpec, device: torch.device) -> None:
         assert isinstance(spec.config.loss, StepLoss)
         super().__init__(spec.model.to(device), replace(spec.config, loss=None), spec.plan, device)
+        self.has_loss = True
         self._step_loss = spec.config.loss
         self._trainer = StepTrainer(self.model)
         self._needs_outputs = any(
-            not isinstance(m, str) or m != "loss" for m in spec.metrics.values()
+            not isinstance(m, str) or not (m == "loss" or is_scalar(m))
+            for m in spec.metrics.values()
         )
 
     def move_to(self, position: Position, rank: int, workers: int) -> None:

@@ -43,6 +43,11 @@ class WorkerSpec:
         return replace(self, config=replace(self.config, schedule=None))
 
     @property
+    def has_scores(self) -> bool:
+        """Whether workers measure anything on validation rows."""
+        return bool(self.metrics) or self.config.validation_step is not None
+
+    @property
     def training_plan(self) -> ReadPlan:
         """The plan that makes training batches."""
         collate = self.config.train_collate
@@ -69,9 +74,10 @@ class WorkerSpec:
         return replace(self, model=model, config=config, plan=plan, listeners=listeners)
 
     def generators(self, *others: object) -> list[Generator]:
-        """Those that the model, the loss, the step, the listeners and `others` hold."""
+        """Those that the model, the loss, the steps, the listeners and `others` hold."""
         config = self.config
-        return generators_in(self.model, config.loss, config.train_step, self.listeners, *others)
+        held = (self.model, config.loss, config.train_step, self.listeners, *others)
+        return generators_in(*held, config.validation_step)
 
     def prefetcher(self, device: torch.device) -> Prefetcher:
         """A `collate` must wait for each step if it shares something with the steps.
@@ -92,7 +98,8 @@ class WorkerSpec:
 
     def copy(self) -> "WorkerSpec":
         """What a separate worker would get: nothing that it changes shows in the original."""
-        stateful = (self.listeners, self.config.loss, self.config.train_step)
+        steps = (self.config.train_step, self.config.validation_step)
+        stateful = (self.listeners, self.config.loss, *steps)
         model, (listeners, *_), config = copy_with_state(self.model, stateful, self.config)
         return self.with_parts(model, config, listeners)
 

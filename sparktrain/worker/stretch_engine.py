@@ -129,7 +129,7 @@ class StretchEngine:
         return self._known.pop(command) if isinstance(command, Position) else self._known[command]
 
     def _stretch(self, commands: Sequence[Command], deadline: float | None = None) -> Stretch:
-        scores = bool(self._spec.metrics) and any(shard.validation.rows for shard in self.shards)
+        scores = self._spec.has_scores and any(shard.validation.rows for shard in self.shards)
         since = tuple(self._since)
         return Stretch(self._setup, self._start, since, commands, self._seconds, deadline, scores)
 

@@ -17,7 +17,7 @@ from sparktrain.model.hooks import Step, moved_step
 from sparktrain.net import pickling
 from sparktrain.worker.spec import WorkerSpec
 
-_FUNCTIONS = ("collate", "train_collate", "loss", "train_step")
+_FUNCTIONS = ("collate", "train_collate", "loss", "train_step", "validation_step")
 
 Digests = dict[str, bytes]
 

@@ -215,21 +215,19 @@ def _read(
             mode = nullcontext() if reading.training else objective.evaluating()
             try:
                 with objective.undone(), mode, all_seeded(generators, seed, device):
-                    found.append(_numbers(spec, objective, replace(shard, plan=plan), rows))
+                    found.append(_numbers(objective, replace(shard, plan=plan), rows))
             except Exception as error:
                 log.debug("a batch gave no reading: %s", type(error).__name__)
                 found.append([])
     return found
 
 
-def _numbers(spec: WorkerSpec, objective: Objective, shard: Shard, rows: np.ndarray) -> list[float]:
+def _numbers(objective: Objective, shard: Shard, rows: np.ndarray) -> list[float]:
     batch = shard.batch(rows).to(objective.device)
 
     def run() -> list[float]:
         output = objective.output(batch)
-        # A step of the user's own needs no loss.
-        has_loss = spec.config.train_step is None or spec.config.loss is not None
-        loss = float(objective.loss(output, batch)[0].detach()) if has_loss else 0.0
+        loss = float(objective.loss(output, batch)[0].detach()) if objective.has_loss else 0.0
         return np.nan_to_num([*sketch(output), loss], posinf=0, neginf=0).tolist()
 
     return objective.forward.without_training(run)

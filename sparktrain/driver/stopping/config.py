@@ -18,10 +18,10 @@ class EarlyStoppingConfig:
 
     Args:
         conditions: Functions of the history. The first that returns True ends the fit.
-        score: A metric's name ("head/name" for one of several outputs), a torchmetrics metric
-            (`{"head/name": metric}` for one of several), or a function of the model, which
-            runs on the driver.
-        maximize: Whether a higher score is better. Metrics know it; a function needs it.
+        score: A metric's name ("head/name" for one of several outputs), the name of a scalar that
+            `validation_step` or `forward` returns, a torchmetrics metric (`{"head/name": metric}`
+            for one of several), or a function of the model, which runs on the driver.
+        maximize: Whether a higher score is better. Metrics know it; scalars and functions need it.
         every_epochs: Score after every so many epochs. The default is every epoch.
         every_rounds: Score after every so many rounds instead.
         metrics: Names and torchmetrics metrics to watch, in a list or in a dict by the names to
@@ -62,7 +62,7 @@ class EarlyStoppingConfig:
     def _check_metrics(self) -> None:
         scored = worker_metrics(self)
         for key, metric in watched_metrics(self).items():
-            if isinstance(metric, str):
+            if isinstance(metric, str) and not names.is_scalar(metric):
                 names.check_name("metrics", metric, one_number=True)
             other = scored.get(key, metric)
             if other is not metric and not (isinstance(other, str) and other == str(metric)):
@@ -74,7 +74,10 @@ class EarlyStoppingConfig:
     def _check_score(self) -> None:
         score = self.score
         if isinstance(score, str):
-            names.check_name("score", score, one_number=True)
+            if not names.is_scalar(score):
+                names.check_name("score", score, one_number=True)
+            elif self.maximize is None:
+                _refuse_without_direction(score)
             return
         if isinstance(score, Mapping):
             usable = len(score) == 1 and all(map(is_torchmetric, score.values()))
@@ -87,6 +90,16 @@ class EarlyStoppingConfig:
                 f"score={score_name(self)} does not say whether higher is better. "
                 "Add maximize=True or maximize=False."
             )
+
+
+def _refuse_without_direction(score: str) -> None:
+    try:
+        names.check_name("score", score, one_number=True)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error} If validation_step or forward returns {score!r}, say whether higher is "
+            "better: add maximize=True or maximize=False."
+        ) from None
 
 
 def score_name(stopping: EarlyStoppingConfig) -> str:

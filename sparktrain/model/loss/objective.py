@@ -50,6 +50,9 @@ class Objective:
         self.model = model
         self.device = device
         self._config = config
+        self.validation_step = config.validation_step
+        # A step of the user's own needs no loss.
+        self.has_loss = config.train_step is None or config.loss is not None
         self.forward = Forward(model, plan, device, config.precision)
         losses = losses_by_head(config)
         losses = losses if device.type == "cpu" else to_device(losses, device)

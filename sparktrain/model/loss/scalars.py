@@ -33,9 +33,13 @@ class ScalarMeans:
         """An `st.Mean` weighs its own count."""
         for name, given in scalars.items():
             value, count = reduced(given) if isinstance(given, Mean) else (given, weight)
-            if count > 0:
-                number = value.detach().double() if isinstance(value, Tensor) else float(value)
-                self._add(name, number * count, count)
+            number = value.detach().double() if isinstance(value, Tensor) else float(value)
+            self._add(name, number * count if count else 0.0, count)
+
+    @property
+    def names(self) -> list[str]:
+        """Also of those for which nothing has counted yet."""
+        return [*self._sums, *self._counting, *self._states]
 
     def add_metric(self, name: str, state: Callable[[], MetricState]) -> None:
         """A metric that goes on counting. `take` asks for its state."""
@@ -61,7 +65,8 @@ class ScalarMeans:
         return taken
 
     def compute(self) -> dict[str, float]:
-        means = {name: float(total) / self._weights[name] for name, total in self._sums.items()}
+        counted = {name: weight for name, weight in self._weights.items() if weight}
+        means = {name: float(self._sums[name]) / weight for name, weight in counted.items()}
         return means | {name: _computed(name, state) for name, state in self._states.items()}
 
     def _add(self, name: str, total: Tensor | float, weight: float) -> None:

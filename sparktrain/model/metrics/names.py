@@ -1,11 +1,11 @@
 """The metrics that have names, and checking a request for them."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NoReturn
 
 from sparktrain.core import checks
-from sparktrain.core.config import TrainingConfig
+from sparktrain.core.config import Key, TrainingConfig
 from sparktrain.core.errors import ConfigError
 from sparktrain.model.loss.objective import losses_by_head
 from sparktrain.model.metrics import accumulators
@@ -40,6 +40,27 @@ def _with_k(metric: str) -> str:
     return re.sub(r"@[1-9][0-9]*\Z", "@k", metric)
 
 
+def is_scalar(metric: object) -> bool:
+    """Whether this names none of our metrics, and so a number that the user's code must return."""
+    if not isinstance(metric, str):
+        return False
+    name = split(metric)[1]
+    return name.endswith("@k") or _with_k(name) not in _ACCUMULATORS
+
+
+def refuse_unknown(name: str, returned: Collection[str]) -> NoReturn:
+    """`returned` are the names of the scalars that the user's code gave."""
+    known = [key.replace("@k", "@10") for key in _ACCUMULATORS]
+    head = name[: name.rfind("/") + 1]
+    hint = checks.near_misses(name, [*(head + metric for metric in known), *returned])
+    raise ConfigError(
+        f"{name!r} is no metric's name, and no scalar that validation_step or forward returned in "
+        f"eval mode.{hint} The scalars are {checks.some_of(returned) or 'none'}, and the metrics "
+        f"{checks.some_of(known)}. Return a scalar for every batch, as st.Mean(0, 0) where nothing "
+        "counts."
+    )
+
+
 def check_name(setting: str, name: str, one_number: bool = False) -> None:
     metric = split(name)[1]
     known = [key for key in _ACCUMULATORS if not one_number or key != "confusion_matrix"]
@@ -65,11 +86,11 @@ def by_key(metrics: Any) -> dict[str, Any]:
 
 
 def check_metrics(setting: str, metrics: Mapping[str, object], config: TrainingConfig) -> None:
-    heads = [str(head) for head in losses_by_head(config) if head is not None]
+    """Only a batch can show which names the user's code returns, so those are checked on one."""
     for key, metric in metrics.items():
-        head, name = split(metric if isinstance(metric, str) else key)
         if isinstance(metric, str):
-            check_name(setting, metric)
+            if config.validation_step is None and not is_scalar(metric):
+                check_head(setting, metric, losses_by_head(config))
         else:
             checks.require(
                 is_torchmetric(metric), setting, metric, "a name or a torchmetrics metric"
@@ -79,14 +100,20 @@ def check_metrics(setting: str, metrics: Mapping[str, object], config: TrainingC
                     f"{setting}: torchmetrics cannot apply the row weights of weight="
                     f"{config.weight!r}. Use a metric's name, which can, or drop weight=."
                 )
-        if head is not None and head not in heads:
-            hint = checks.near_misses(head, heads)
-            raise ConfigError(
-                f"{setting}={key!r} names no output of a loss dict.{hint} "
-                + (f"Choose from {checks.some_of(heads)}." if heads else f"Use {name!r} alone.")
-            )
-        if head is None and len(heads) > 1 and not (isinstance(metric, str) and name == "loss"):
-            raise ConfigError(
-                f"{setting}={key!r} does not say which output to score. Name it '{heads[0]}/{name}'"
-                ", as a string, or as the key of a dict that holds a torchmetrics metric."
-            )
+            check_head(setting, key, losses_by_head(config), may_be_of_all=False)
+
+
+def check_head(setting: str, key: str, outputs: Iterable[Key], may_be_of_all: bool = True) -> None:
+    heads = [str(head) for head in outputs if head is not None]
+    head, name = split(key)
+    if head is not None and head not in heads:
+        hint = checks.near_misses(head, heads)
+        raise ConfigError(
+            f"{setting}={key!r} names no output of a loss dict.{hint} "
+            + (f"Choose from {checks.some_of(heads)}." if heads else f"Use {name!r} alone.")
+        )
+    if head is None and len(heads) > 1 and not (may_be_of_all and name == "loss"):
+        raise ConfigError(
+            f"{setting}={key!r} does not say which output to score. Name it '{heads[0]}/{name}'"
+            ", as a string, or as the key of a dict that holds a torchmetrics metric."
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sparktrain.model.loss.outputs import as_logits, with_output_kinds
 from sparktrain.model.loss.scalars import ScalarMeans
 from sparktrain.model.metrics import accumulators, names
 from sparktrain.model.metrics.custom import TorchMetric
+from sparktrain.model.metrics.validation_step import step_scores
 
 Scored = tuple[Any, Batch]
 # For each head, its output, labels and mask; then the row weights.
@@ -32,62 +34,103 @@ _OUTPUTS_PER_SLICE = 2**22
 class Scores:
     """The states of some metrics over some rows. Merges with those of other rows.
 
+    A name means what `validation_step` returns under it, or else our metric, or else a scalar
+    that the model returns.
+
     Attributes:
-        scalars: What the model added to the objective's scalars on these rows.
         warnings: What its workers were warned of.
     """
 
     def __init__(self, metrics: Mapping[str, object]) -> None:
         self.rows = 0
-        self.scalars = ScalarMeans()
+        self._of_step = ScalarMeans()
+        self._of_model = ScalarMeans()
         self.warnings: list[str] = []
         self._names = {key: m if isinstance(m, str) else key for key, m in metrics.items()}
+        self._by_name = {key: m for key, m in metrics.items() if isinstance(m, str)}
         self._accumulators: dict[str, Any] = {
             key: names.accumulator_for(m) if isinstance(m, str) else TorchMetric(m)
             for key, m in metrics.items()
+            if not names.is_scalar(m)
         }
         self._updated: set[str] = set()
         self._factors: list[float] = []
 
     def observe(self, objective: Objective, batches: Iterable[Batch]) -> "Scores":
         self._factors = objective.factors
-        losses = [
-            key
-            for key, accumulator in self._accumulators.items()
-            if type(accumulator) is accumulators.Sums
-        ]
-        # Another loss may compare a batch's rows with each other, so it sees each batch as it is.
-        by_batch = [] if all(head.is_plain_mean for head in objective.heads) else losses
-        by_chunk = [key for key in self._accumulators if key not in by_batch]
         with objective.evaluating(), torch.no_grad():
-            scored = self._outputs(objective, batches, by_batch, self._accumulators.keys() - losses)
-            for output, batch in _in_chunks(objective.heads, scored) if by_chunk else scored:
-                for key in by_chunk:
-                    if key in losses:
-                        self._add_loss(key, self._loss(key, objective, output, batch))
-                    else:
-                        self._add_outputs(key, self._heads(key, objective)[0], output, batch)
+            stepped = self._stepped(objective, batches)
+            # The first batch shows which names the step returns.
+            if (first := next(stepped, None)) is not None:
+                if keys := [key for key in self._names if not self._is_of_step(key)]:
+                    self._observe_outputs(objective, keys, chain([first], stepped))
+                for _ in stepped:
+                    pass
         for accumulator in self._accumulators.values():
             if isinstance(accumulator, TorchMetric):
                 accumulator.to_cpu()
-        self.scalars.merge(objective.scalars.take())
+        self._of_step = self._of_step.take()
+        self._of_model.merge(objective.scalars.take())
         return self
 
+    def _stepped(self, objective: Objective, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Each batch on the device, after any `validation_step` has scored it."""
+        for given in batches:
+            batch = given.to(objective.device)
+            self.rows += batch.rows
+            if objective.validation_step is not None:
+                self._of_step.add(step_scores(objective, batch), batch.rows)
+            yield batch
+
+    def _is_of_step(self, key: str) -> bool:
+        return self._by_name.get(key) in self._of_step.names
+
+    def _observe_outputs(
+        self, objective: Objective, keys: list[str], batches: Iterable[Batch]
+    ) -> None:
+        scalars = [self._names[key] for key in keys if key not in self._accumulators]
+        keys = [key for key in keys if key in self._accumulators]
+        for key in keys:
+            names.check_head("score", self._names[key], [head.name for head in objective.heads])
+        losses = [key for key in keys if type(self._accumulators[key]) is accumulators.Sums]
+        # Another loss may compare a batch's rows with each other, so it sees each batch as it is.
+        by_batch = [] if all(head.is_plain_mean for head in objective.heads) else losses
+        by_chunk = [key for key in keys if key not in by_batch]
+        scored = self._outputs(objective, batches, by_batch, set(keys) - set(losses), scalars)
+        for output, batch in _in_chunks(objective.heads, scored) if by_chunk else scored:
+            for key in by_chunk:
+                if key in losses:
+                    self._add_loss(key, self._loss(key, objective, output, batch))
+                else:
+                    self._add_outputs(key, self._heads(key, objective)[0], output, batch)
+
     def _outputs(
-        self, objective: Objective, batches: Iterable[Batch], losses: list[str], others: set[str]
+        self,
+        objective: Objective,
+        batches: Iterable[Batch],
+        losses: list[str],
+        others: set[str],
+        scalars: list[str],
     ) -> Iterator[Scored]:
-        """Each batch with its output, after adding it to these `losses`."""
+        """Each batch with its output, after adding it to these `losses` and `scalars`."""
         unread = [head for key in others for head in self._heads(key, objective)]
 
         def run(batch: Batch) -> tuple[Any, list[np.ndarray]]:
             output = _read(objective, unread, batch) if unread else objective.output(batch)
-            return output, [self._loss(key, objective, output, batch) for key in losses]
+            sums = [self._loss(key, objective, output, batch) for key in losses]
+            if scalars and objective.has_loss:
+                objective.loss(
+                    output, batch
+                )  # It adds them with the loss's weight, as in training.
+            elif scalars:
+                objective.add_scalars(output, batch.rows)
+            return output, sums
 
-        for given in batches:
-            batch = given.to(objective.device)
+        for batch in batches:
             unread = [head for head in unread if not head.is_understood]
             output, sums = objective.forward.without_training(partial(run, batch))
-            self.rows += batch.rows
+            if unknown := [name for name in scalars if name not in objective.scalars.names]:
+                names.refuse_unknown(unknown[0], [*self._of_step.names, *objective.scalars.names])
             for key, pairs in zip(losses, sums, strict=True):
                 self._add_loss(key, pairs)
             for key in others:
@@ -101,7 +144,8 @@ class Scores:
 
     def merge(self, other: "Scores") -> "Scores":
         self.rows += other.rows
-        self.scalars.merge(other.scalars)
+        self._of_step.merge(other._of_step)
+        self._of_model.merge(other._of_model)
         self.warnings += [text for text in other.warnings if text not in self.warnings]
         self._factors = self._factors or other._factors
         self._updated |= other._updated
@@ -110,13 +154,24 @@ class Scores:
         return self
 
     def compute(self) -> dict[str, Any]:
-        """NaN for a metric all of whose rows were masked."""
+        """The metrics that were asked for. NaN for one all of whose rows were masked."""
+        scalars = self.scalars()
         return {
-            key: self._value(key) if key in self._updated else math.nan
-            for key in self._accumulators
+            key: scalars.get(name, math.nan) if self.is_scalar(key) else self._value(key)
+            for key, name in self._names.items()
         }
 
+    def scalars(self) -> dict[str, float]:
+        """All that the step and the model returned, whether asked for or not."""
+        of_step = dict.fromkeys(self._of_step.names, math.nan) | self._of_step.compute()
+        return self._of_model.compute() | of_step
+
+    def is_scalar(self, key: str) -> bool:
+        return key not in self._accumulators or self._is_of_step(key)
+
     def _value(self, key: str) -> Any:
+        if key not in self._updated:
+            return math.nan
         head, name = names.split(self._names[key])
         accumulator = self._accumulators[key]
         if type(accumulator) is not accumulators.Sums:

@@ -236,7 +236,6 @@ def test_a_metric_that_does_not_fit_the_labels_is_refused(outputs, name, words):
 @pytest.mark.parametrize(
     ("metric", "words"),
     [
-        ("left/acuracy", "Did you mean 'accuracy'"),
         ("lfet/accuracy", "Did you mean 'left'"),
         ("accuracy", "which output to score"),
         (len, "a name or a torchmetrics metric"),
