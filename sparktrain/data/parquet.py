@@ -1,12 +1,12 @@
 """Reading Spark's partitions of a Parquet table with pyarrow, without Spark's row format.
 
 A read gives exactly Spark's rows in Spark's order, or raises `Unreadable`. So every column must
-stand in every file under the same name and type as in the DataFrame.
+stand in every file under the same name and type as in Spark's plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 
 from sparktrain.core import watchdog
 from sparktrain.core.errors import DataError
-from sparktrain.data import crc, shuffle
+from sparktrain.data import crc, pushdown, shuffle, times
+from sparktrain.data.expressions import Expression, Stored, evaluate, parts_of
 from sparktrain.data.schema import Pack, alias, is_list
 
 # For each column that is read, so that a large row group is never in memory whole.
@@ -36,14 +37,15 @@ class Unreadable(DataError):
 class FileRange(NamedTuple):
     """The row groups of a file whose middle lies within these bytes.
 
-    `size` is the file's when Spark listed it. `constants` are its partition columns' values.
+    `size` is the file's when Spark listed it. `constants` are its partition columns' values, in
+    the form of a `Constant`'s.
     """
 
     uri: str
     start: int
     stop: int
     size: int
-    constants: Mapping[str, pa.Scalar]
+    constants: Mapping[str, object]
 
     @property
     def path(self) -> Path:
@@ -56,13 +58,18 @@ class Scan:
     """The files behind a DataFrame, as Spark divides them into partitions.
 
     Attributes:
-        stored: For each of the DataFrame's columns that is read, its name in the files or folders.
-        types: The type of each stored name, as `plain_type` gives it.
+        columns: The expression behind each of the DataFrame's columns that is read.
+        condition: What a row must meet, unless the choice of files has settled that.
     """
 
     partitions: Sequence[Sequence[FileRange]]
-    stored: Mapping[str, str]
-    types: Mapping[str, pa.DataType]
+    columns: Mapping[str, Expression]
+    condition: Expression | None = None
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        """Of each name in the files or folders that is read."""
+        return _stored_in([*self.columns.values(), *filter(None, [self.condition])])
 
     @property
     def size(self) -> int:
@@ -74,22 +81,23 @@ class Scan:
         names = [alias(index, column) for index, column in enumerate(columns)]
         for batch in self._each_file(self.partitions[partition], self._batches):
             arrays = [
-                batch[self.stored[column]]
-                if isinstance(column, str)
-                else _packed([batch[self.stored[name]] for name in column])
+                batch[column] if isinstance(column, str) else _packed([batch[n] for n in column])
                 for column in columns
             ]
             yield pa.record_batch(arrays, names=names)
 
     def count(self, limit: int, most_files: int) -> int | None:
-        """The rows, from the footers, counted up to `limit`; None if that takes too many files."""
+        """The rows, from the footers, counted up to `limit`.
+
+        None if that takes too many files, or if a condition leaves it open.
+        """
         ranges = [file for partition in self.partitions for file in partition]
         rows = 0
         for found in self._each_file(ranges[:most_files], self._row_counts):
             rows += found
             if rows >= limit:
-                return limit
-        return rows if len(ranges) <= most_files else None
+                return None if self.condition else limit
+        return rows if len(ranges) <= most_files and not self.condition else None
 
     def _each_file(
         self, ranges: Sequence[FileRange], read: Callable[[pq.ParquetFile, FileRange], Iterator]
@@ -99,6 +107,7 @@ class Scan:
             pq.ParquetFile,
             buffer_size=min(max(share, _FEWEST_BUFFER_BYTES), _MOST_BUFFER_BYTES),
             pre_buffer=False,
+            coerce_int96_timestamp_unit="us",
             page_checksum_verification=True,
         )
         for file in ranges:
@@ -114,19 +123,19 @@ class Scan:
                     # A signature follows the footer. pyarrow aborts on such a column's metadata.
                     if parquet.metadata.serialized_size != footer_bytes:
                         raise Unreadable(f"{file.uri} has encrypted columns")
-                    self._check(parquet.schema_arrow, file)
+                    self._check(parquet, file)
                     yield from read(parquet, file)
             except (OSError, pa.ArrowException) as error:
                 raise Unreadable(f"pyarrow cannot read {file.uri} ({error})") from error
 
-    def _check(self, schema: pa.Schema, file: FileRange) -> None:
+    def _check(self, parquet: pq.ParquetFile, file: FileRange) -> None:
         """Spark fills in missing columns, widens types and ignores letter case. We do not."""
         spellings: dict[str, list[pa.Field]] = {}
-        for field in schema:
+        for field in parquet.schema_arrow:
             spellings.setdefault(field.name.lower(), []).append(field)
         for name, kind in self.types.items():
-            found = [(f.name, plain_type(f.type)) for f in spellings.get(name.lower(), [])]
-            if name not in file.constants and found != [(name, kind)]:
+            found = [(f.name, _has_type(parquet, f, kind)) for f in spellings.get(name.lower(), [])]
+            if name not in file.constants and found != [(name, True)]:
                 raise Unreadable(f"{file.uri} does not store one column {name!r} of type {kind}")
 
     def _row_counts(self, parquet: pq.ParquetFile, file: FileRange) -> Iterator[int]:
@@ -134,28 +143,68 @@ class Scan:
         yield sum(footer.row_group(group).num_rows for group in _row_groups(footer, file))
 
     def _batches(self, parquet: pq.ParquetFile, file: FileRange) -> Iterator[dict[str, pa.Array]]:
+        """The DataFrame's columns. No batch is empty."""
+        needed = _stored_in(self.columns.values())
+        doubts = pushdown.float_comparisons(self.condition) if self.condition else []
+        for rows, stored in self._stored_batches(parquet, file):
+            if self.condition:
+                passes = evaluate(self.condition, stored, rows)
+                if any(
+                    pushdown.may_be_skipped(stored[c.name].filter(passes), v) for c, v in doubts
+                ):
+                    raise Unreadable(f"the filter passes NaN or a signed zero in {file.uri}")
+                if passes.true_count < rows:
+                    stored = {name: stored[name].filter(passes) for name in needed}
+                    rows = passes.true_count
+            if rows:
+                yield {name: evaluate(found, stored, rows) for name, found in self.columns.items()}
+
+    def _stored_batches(
+        self, parquet: pq.ParquetFile, file: FileRange
+    ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
         names = [name for name in self.types if name not in file.constants]
+        constants = {name: pa.scalar(v, self.types[name]) for name, v in file.constants.items()}
+        is_proleptic = times.is_proleptic(parquet.metadata)
         for group in _row_groups(parquet.metadata, file):
+            watchdog.tick()
             row_group = parquet.metadata.row_group(group)
             chunks = _column_chunks(row_group, names)
+            if self.condition and pushdown.rules_out(self.condition, _by_name(chunks)):
+                continue
             crc.verify(
                 file.path, ((_start(c), _start(c) + c.total_compressed_size) for c in chunks)
             )
             rows = _batch_rows(row_group.num_rows, chunks)
             # Spark's other tasks have the other cores.
             for batch in parquet.iter_batches(rows, [group], names, use_threads=False):
-                arrays = {name: pa.repeat(v, len(batch)) for name, v in file.constants.items()}
+                watchdog.tick()
+                arrays = {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
                 for name in names:
                     array = batch.column(name)
                     is_plain = shuffle.is_number(array.type)
-                    arrays[name] = array if is_plain else array.cast(self.types[name])
-                yield arrays
+                    arrays[name] = array = array if is_plain else array.cast(self.types[name])
+                    if pa.types.is_temporal(array.type) and not times.are_sure(array, is_proleptic):
+                        raise Unreadable(f"Spark may move {name!r} of {file.uri} between calendars")
+                yield len(batch), arrays
+
+
+def _stored_in(roots: Iterable[Expression]) -> dict[str, pa.DataType]:
+    parts = (part for root in roots for part in parts_of(root))
+    return {part.name: part.kind for part in parts if isinstance(part, Stored)}
+
+
+def _has_type(parquet: pq.ParquetFile, field: pa.Field, kind: pa.DataType) -> bool:
+    if not (pa.types.is_timestamp(kind) and pa.types.is_timestamp(field.type)):
+        return field.type == kind or plain_type(field.type) == kind
+    leaves = map(parquet.schema.column, range(len(parquet.schema)))
+    leaf = next(leaf for leaf in leaves if leaf.path == leaf.name == field.name)
+    return times.stores(parquet.metadata, leaf, kind)
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType | None:
     """The type without what only Arrow tells apart; None if Spark may read it differently.
 
-    That goes for dates and times, which Spark may move to another calendar or time zone.
+    That goes for dates and times, which `times` checks only where they are a whole column.
     """
     if pa.types.is_dictionary(kind):
         return plain_type(kind.value_type)
@@ -194,6 +243,12 @@ def _column_chunks(group: pq.RowGroupMetaData, names: list[str]) -> list[pq.Colu
     wanted = {name.partition(".")[0] for name in names}
     chunks = map(group.column, range(group.num_columns))
     return [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in wanted]
+
+
+def _by_name(chunks: list[pq.ColumnChunkMetaData]) -> dict[str, pq.ColumnChunkMetaData]:
+    """Those of whole columns. A path with a dot may also be a struct's field."""
+    paths = ((chunk.path_in_schema, chunk) for chunk in chunks)
+    return {path: chunk for path, chunk in paths if "." not in path}
 
 
 def _batch_rows(rows: int, chunks: list[pq.ColumnChunkMetaData]) -> int:

@@ -1,13 +1,18 @@
 """Every use of a private or undocumented API of Spark, Py4J or the JVM, with its reason."""
 
+import inspect
+import json
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pyspark.serializers import SpecialLengths
 from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DataType, StructField, StructType
 
 # The protected members of pyspark.ml's `Params` that `sparktrain.ml` uses in place, as every Python
 # stage must: no public call declares a Param, sets its default or hands it on to a model.
@@ -20,6 +25,16 @@ PARAMS_MEMBERS = (
     "_set",
     "_setDefault",
 )
+
+_NODES = "org.apache.spark.sql.execution."
+_EXPRESSIONS = "org.apache.spark.sql.catalyst.expressions."
+_EXTENDING = ("spark.sql.extensions", "spark.sql.catalog.spark_catalog")
+_RULES = (
+    *("ResolutionRules", "PostHocResolutionRules", "CheckRules", "OptimizerRules", "PreCBORules"),
+    *("PlannerStrategies", "ColumnarRules", "QueryStagePrepRules"),
+)
+# Later versions of Spark ask for a zone, where earlier ones say UTC.
+_IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
 
 
 def task_slots(spark_context: Any) -> int:
@@ -206,71 +221,147 @@ def draining_stages(spark_context: Any, stages: Sequence[int]) -> list[int]:
 
 
 class FilePartition(NamedTuple):
-    """`text` is Spark's description of its `ranges` of files."""
+    """`text` is Spark's description of its `ranges` of files, which saves four calls for each."""
 
     text: str
     ranges: int
-    value: Callable[[int, int], Any]  # Of a range, in a partition column.
+    value: Callable[[int, int, pa.DataType], object]  # Of a range, in a partition column.
+
+
+class PlanExpression:
+    """A node of an expression over a scan's `fields`. PySpark shows only an expression's text.
+
+    `name` is its class's, in full unless that is one of Catalyst's own.
+    """
+
+    def __init__(self, node: Any, attributes: Any, fields: StructType, no_fields: Any) -> None:
+        self._node = node
+        self._scan = (attributes, fields, no_fields)
+        self.name: str = node.getClass().getName().removeprefix(_EXPRESSIONS)
+
+    def children(self) -> list["PlanExpression"]:
+        nodes = self._node.children()
+        return [PlanExpression(nodes.apply(index), *self._scan) for index in range(nodes.size())]
+
+    def field(self) -> StructField:
+        """Of an `AttributeReference`."""
+        attributes, fields, _ = self._scan
+        return fields[attributes.indexOf(self._node.exprId())]
+
+    def data_type(self) -> DataType:
+        # Only a field's description has its collation.
+        return _struct(self._scan[2].add("value", self._node.dataType()))[0].dataType
+
+    def value(self, kind: pa.DataType) -> object:
+        """Of a `Literal`."""
+        return _plain(self._node.value(), kind)
+
+    def least(self) -> int:
+        """Of an `AtLeastNNonNulls`."""
+        return self._node.n()
+
+    def member_count(self) -> int:
+        """Of an `InSet`."""
+        return self._node.hset().size()
+
+    def members(self, kind: pa.DataType) -> list[object]:
+        members = self._node.hset().iterator()
+        return [_plain(members.next(), kind) for _ in range(self.member_count())]
+
+
+def _plain(value: Any, kind: pa.DataType) -> object:
+    """Catalyst's own form of a value. Py4J converts the others."""
+    if value is not None and pa.types.is_string(kind):
+        return value.getBytes().decode()
+    return value.toJavaBigDecimal() if value is not None and pa.types.is_decimal(kind) else value
+
+
+def _struct(jvm_struct: Any) -> StructType:
+    return StructType.fromJson(json.loads(jvm_struct.json()))
 
 
 class FileScan(NamedTuple):
-    """A plan that only projects a scan of files.
+    """A plan that at most filters and projects a scan of files.
 
     Attributes:
-        projection: The expression behind each column, as Spark prints it.
-        attributes: The name of each stored column, by its printed form.
+        column: What is behind the DataFrame's column at a position.
+        condition: The filter, but for the part that chose the files.
     """
 
     format: str
     listing: str
     is_table: bool
+    is_bucketed: bool
     options: list[str]
-    projection: list[str]
-    attributes: dict[str, str]
+    column: Callable[[int], StructField | PlanExpression]
+    condition: PlanExpression | None
     partition_columns: list[str]
     partitions: Callable[[], list[FilePartition]]
 
 
 def file_scan(frame: Any) -> FileScan | None:
     """`inputFiles` tells neither what a plan does to the rows nor how it divides the files."""
+    jvm = frame.sparkSession._jvm
     # An alias, so that the caller's own DataFrame is not planned before it may be cached.
     execution = frame.alias("scanned")._jdf.queryExecution()
-    plan = execution.sparkPlan()
-    projects = plan.getClass().getSimpleName() == "ProjectExec"
-    scan = plan.child() if projects else plan
-    if scan.getClass().getName() != "org.apache.spark.sql.execution.FileSourceScanExec":
+    scan = plan = execution.sparkPlan()
+    above = {}
+    for name in ("ProjectExec", "FilterExec"):
+        if scan.getClass().getName() == _NODES + name:
+            above[name] = scan
+            scan = scan.child()
+    if scan.getClass().getName() != _NODES + "FileSourceScanExec":
         return None
     relation = scan.relation()
     folders = relation.partitionSchema()
+    fields = _struct(scan.schema())
+    has_metadata = len(fields) != scan.requiredSchema().length() + folders.length()
+    if has_metadata or execution.optimizedPlan().subqueriesAll().nonEmpty():
+        return None
+    no_fields = jvm.org.apache.spark.sql.types.StructType()
+    expression = partial(
+        PlanExpression, attributes=plan.allAttributes(), fields=fields, no_fields=no_fields
+    )
+    names, computed = fields.names, set()
+    if "ProjectExec" in above:
+        names = _struct(plan.schema()).names
+        # A wide table's stored columns cost no call each.
+        rest = plan.projectList().diff(scan.output())
+        computed = {rest.apply(index).name() for index in range(rest.size())}
+    stored = dict(zip(fields.names, fields, strict=True))
 
-    def texts(sequence: Any) -> list[str]:
-        return sequence.mkString("\x1f").split("\x1f") if sequence.nonEmpty() else []
+    def column(position: int) -> StructField | PlanExpression:
+        name = names[position]
+        return expression(plan.projectList().apply(position)) if name in computed else stored[name]
 
     def partition(files: Any) -> FilePartition:
-        def value(index: int, column: int) -> Any:
+        def value(index: int, column: int, kind: pa.DataType) -> object:
             values = files[index].partitionValues()
-            kind = folders.apply(column).dataType()
-            return None if values.isNullAt(column) else values.get(column, kind)
+            if values.isNullAt(column):
+                return None
+            return _plain(values.get(column, folders.apply(column).dataType()), kind)
 
-        text = frame.sparkSession._jvm.scala.runtime.ScalaRunTime.stringOf(files)
-        return FilePartition(text, len(files), value)
+        return FilePartition(jvm.scala.runtime.ScalaRunTime.stringOf(files), len(files), value)
 
-    attributes = texts(scan.output())
-    projection = texts(plan.projectList()) if projects else attributes
-    stored = scan.requiredSchema().length() + folders.length()
-    is_plain = len(projection) == plan.output().size() and len(attributes) == stored
-    if not is_plain or execution.optimizedPlan().subqueriesAll().nonEmpty():
-        return None
     return FileScan(
         relation.fileFormat().getClass().getName(),
         relation.location().getClass().getName(),
-        scan.tableIdentifier().isDefined() or relation.bucketSpec().isDefined(),
-        texts(relation.options().keys()),
-        projection,
-        {attribute: attribute.rpartition("#")[0] for attribute in attributes},
+        scan.tableIdentifier().isDefined(),
+        relation.bucketSpec().isDefined(),
+        list(filter(None, relation.options().keys().mkString("\x1f").split("\x1f"))),
+        column,
+        expression(above["FilterExec"].condition()) if "FilterExec" in above else None,
         list(folders.fieldNames()),
         lambda: [partition(found.files()) for found in scan.inputRDD().partitions()],
     )
+
+
+def is_extended(spark: Any) -> bool:
+    """Whether anything has added rules or a catalog. A jar can add rules without any setting."""
+    session = spark._jsparkSession
+    extensions = session.extensions()
+    is_named = any(spark.conf.get(name, "builtin") not in ("", "builtin") for name in _EXTENDING)
+    return is_named or any(getattr(extensions, f"build{r}")(session).nonEmpty() for r in _RULES)
 
 
 def hadoop(spark: Any) -> tuple[Any, Any]:
@@ -299,7 +390,7 @@ def py4j_connections_in_use(frame: FrameType | None) -> Iterator[Any]:
 
 def arrow_type(spark_type: Any) -> Any:
     """The only way to learn, without running a job, how Spark will send a column."""
-    return to_arrow_type(spark_type)
+    return to_arrow_type(spark_type, **_IN_UTC)
 
 
 def retire_python_worker() -> None:

@@ -6,13 +6,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparktrain.data import crc
+from sparktrain.data.expressions import Constant, Stored, call
 from sparktrain.data.parquet import FileRange, Scan, Unreadable
 from tests.support import parquet_files
 
+INT64 = pa.int64()
 
-def scan_of(path, start=0):
+
+def scan_of(path, start=0, kind=INT64, condition=None):
     size = path.stat().st_size
-    return Scan([[FileRange(path.as_uri(), start, size, size, {})]], {"x": "x"}, {"x": pa.int64()})
+    files = [[FileRange(path.as_uri(), start, size, size, {})]]
+    return Scan(files, {"x": Stored("x", kind)}, condition)
 
 
 def read(scan):
@@ -77,3 +81,42 @@ def test_as_in_spark_only_the_bytes_that_are_read_are_checked(tmp_path):
         with pytest.raises(Unreadable, match="checksums"):
             read(scan_of(path))
         parquet_files.flip(path, place)
+
+
+@pytest.mark.parametrize(
+    ("stored", "kind", "values", "least"),
+    [
+        (pa.int16(), pa.int16(), [-3, -2, 1, 2], 2),
+        (pa.string(), pa.string(), ["a", "z", "é", "€"], "€"),
+        (pa.date32(), pa.date32(), [-3, -2, 1, 2], 2),
+        (pa.timestamp("ms"), pa.timestamp("us"), [-3, -2, 1, 2], 2000),
+    ],
+)
+def test_a_row_group_that_a_filter_rules_out_is_not_read(tmp_path, stored, kind, values, least):
+    path = tmp_path / "0.parquet"
+    column = pa.array(values, stored)
+    pq.write_table(pa.table({"x": column}), path, row_group_size=2, write_page_checksum=True)
+    first = pq.read_metadata(path).row_group(0).column(0)
+    parquet_files.flip(path, first.data_page_offset - 1)
+    condition = call("LessThanOrEqual", (Constant(least, kind), Stored("x", kind)))
+    assert read(scan_of(path, 0, kind, condition)) == column.to_pylist()[3:]
+    assert scan_of(path, 0, kind, condition).count(10, 10) is None
+    with pytest.raises(Unreadable):
+        read(scan_of(path, 0, kind))
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "kind"),
+    [
+        (pa.timestamp("ns"), {}, pa.timestamp("us")),
+        (pa.timestamp("us"), {}, pa.timestamp("us", "UTC")),
+        (pa.timestamp("us", "UTC"), {}, pa.timestamp("us")),
+        (pa.timestamp("us"), {"use_deprecated_int96_timestamps": True}, pa.timestamp("us", "UTC")),
+        (pa.int64(), {}, pa.timestamp("us")),
+        (pa.date32(), {}, pa.timestamp("us")),
+    ],
+)
+def test_timestamps_of_another_kind_are_left_to_spark(tmp_path, stored, options, kind):
+    pq.write_table(pa.table({"x": pa.array([1], stored)}), tmp_path / "0.parquet", **options)
+    with pytest.raises(Unreadable, match="does not store one column 'x'"):
+        read(scan_of(tmp_path / "0.parquet", 0, kind))

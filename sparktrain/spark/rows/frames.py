@@ -105,7 +105,7 @@ class SplitFrames:
             scans[0].count(limit=1, most_files=1)
         except Unreadable as reason:
             return reason
-        if len({tuple(scan.types[scan.stored[name]] for name in names) for scan in scans}) > 1:
+        if len({tuple(scan.columns[name].kind for name in names) for scan in scans}) > 1:
             return Unreadable("the validation DataFrame has columns of other types")
         return scans
 

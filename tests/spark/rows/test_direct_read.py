@@ -3,7 +3,6 @@
 import datetime
 import logging
 import random
-from contextlib import contextmanager
 from decimal import Decimal
 
 import numpy as np
@@ -20,6 +19,7 @@ from sparktrain.spark.rows import worker_shuffle
 from sparktrain.spark.rows.columns import Columns
 from sparktrain.spark.rows.scans import DIRECT_READ, scan_of
 from tests.support import blobs, faults
+from tests.support.direct_read import assert_sparks_rows, settings, write
 
 pytestmark = pytest.mark.spark
 
@@ -53,22 +53,6 @@ FOLDERS = {
 }
 
 
-@contextmanager
-def settings(spark, values):
-    for name, value in values.items():
-        spark.conf.set(name, value)
-    try:
-        yield
-    finally:
-        for name in values:
-            spark.conf.unset(name)
-
-
-def write(path, table, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(table), path, **options)
-
-
 def random_frame(spark, folder, seed):
     draw = random.Random(seed)
     # Each type comes up within three seeds.
@@ -88,30 +72,12 @@ def random_frame(spark, folder, seed):
     return spark.read.parquet(str(folder / "a folder%"))
 
 
-def assert_sparks_rows(frame, names):
-    """The same values in the same partitions and order. `repr` tells NaN and -0.0 too."""
-    scan = scan_of(frame, names)
-    found = [
-        (partition, *row.values())
-        for partition in range(len(scan.partitions))
-        for batch in scan.read(partition, names)
-        for row in batch.to_pylist()
-    ]
-    rows = Columns(frame).select(names).select(F.spark_partition_id(), "*").collect()
-    expected = [
-        tuple(bytes(v) if isinstance(v, bytearray) else v for v in row.asDict(True).values())
-        for row in rows
-    ]
-    assert found
-    assert repr(found) == repr(expected)
-
-
 @pytest.mark.parametrize("seed", range(9))
 def test_random_tables_give_sparks_rows(spark, tmp_path, seed):
     frame = random_frame(spark, tmp_path, seed)
     sizes = {"spark.sql.files.maxPartitionBytes": [2500, 2**27][seed % 2]}
     with settings(spark, sizes | {"spark.sql.files.openCostInBytes": 100}):
-        assert_sparks_rows(frame, [name.swapcase() for name in frame.columns])
+        assert assert_sparks_rows(frame, [name.swapcase() for name in frame.columns])
 
 
 def test_files_that_spark_wrote_give_its_rows_under_any_selection(spark, tmp_path):
@@ -128,7 +94,7 @@ def test_files_that_spark_wrote_give_its_rows_under_any_selection(spark, tmp_pat
     frame = frame.withColumn("unused", F.col("x0") + 1).where("part > 0")
     packs = [("n0", "n1", "n2", "n3"), ("x0", "x1", "x2", "renamed")]
     with settings(spark, {"spark.sql.files.maxPartitionBytes": 9000}):
-        assert_sparks_rows(frame, ["vector", "part", "amount", "renamed", "n1"])
+        assert assert_sparks_rows(frame, ["vector", "part", "amount", "renamed", "n1"])
         scan = scan_of(frame, [*packs[0], *packs[1]])
         expected = [list(row) for row in Columns(frame).select(packs).collect()]
     batches = (b for index in range(len(scan.partitions)) for b in scan.read(index, packs))
@@ -174,38 +140,67 @@ def test_a_file_that_changed_is_left_to_spark(spark, tmp_path, fault):
 
 def test_what_the_plan_does_not_prove_is_left_to_spark(spark, tmp_path):
     folder = str(tmp_path / "table")
-    columns = {"x": [1, 2], "s": [{"x": 3}] * 2, "day": [datetime.date(1500, 1, 1)] * 2}
-    write(tmp_path / "table" / "0.parquet", columns)
+    columns = {"x": [1, 2], "s": [{"x": 3}] * 2, "days": [[datetime.date(2000, 1, 1)]] * 2}
+    write(tmp_path / "table" / "0.parquet", columns | {"word": ["a", "B"]})
     (tmp_path / "x.csv").write_text("1\n")
     frame = spark.read.parquet(folder)
-    more = "more than a selection"
+    more = "more than columns and a filter"
     cases = [
-        (frame.where("x > 1"), "x", more),
         (frame.limit(1), "x", more),
         (frame.sample(0.5), "x", more),
         (frame.union(frame), "x", more),
         (frame.selectExpr("_metadata.file_size AS x"), "x", more),
-        (frame.withColumn("x", F.col("x") + 1), "x", "computed"),
-        (frame.withColumn("x", F.col("x").cast("double")), "x", "computed"),
-        (frame.select("s.x"), "x", "computed"),
+        (frame.where("x > (SELECT avg(id) FROM range(3))"), "x", more),
+        (frame.where("rand(0) < 0.5"), "x", "only Spark computes Rand"),
+        (frame.where("word > 1"), "x", "Cast of string"),
+        (frame.where("double(x) / 2 IN (0.5, 3)"), "x", "In of double"),
+        (frame.withColumn("x", F.log("x")), "x", "only Spark computes Log"),
+        (frame.withColumn("x", F.col("x") * Decimal("1.5")), "x", "Multiply of decimal"),
+        (frame.select("s.x"), "x", "GetStructField"),
         (frame, "s.x", "struct's field"),
-        (frame, "day", "'day' is date"),
+        (frame, "days", "array<date>"),
         (spark.read.csv(str(tmp_path / "x.csv"), "x long"), "x", "not plain Parquet"),
-        (spark.read.option("int96RebaseMode", "LEGACY").parquet(folder), "x", "int96rebasemode"),
+        (spark.read.option("ignoreCorruptFiles", True).parquet(folder), "x", "ignorecorruptfiles"),
     ]
+    if spark.version >= "4":
+        collated = spark.read.schema("x long, word string COLLATE UTF8_LCASE").parquet(folder)
+        cases += [(collated.where("word = 'b'"), "x", "UTF8_LCASE")]
     for doubtful, name, reason in cases:
         with pytest.raises(Unreadable, match=reason):
             scan_of(doubtful, [name])
     with settings(spark, {DIRECT_READ: "false"}), pytest.raises(Unreadable, match=DIRECT_READ):
         scan_of(frame, ["x"])
     try:
-        with pytest.raises(Unreadable, match="is a table"):
-            scan_of(spark.catalog.createTable("listed", folder, "parquet"), ["x"])
         with pytest.raises(Unreadable, match=more):
             scan_of(frame.cache(), ["x"])
     finally:
         frame.unpersist()
-        spark.sql("DROP TABLE IF EXISTS listed")
+
+
+def test_tables_and_views_give_sparks_rows_unless_an_extension_may_guard_them(spark, tmp_path):
+    rows = spark.range(40).selectExpr("id AS x", "date_add('2024-02-27', int(id % 4)) AS day")
+    rows.write.partitionBy("day").saveAsTable("listed", path=str(tmp_path / "listed"))
+    try:
+        # The files stay, but are not the table's.
+        spark.sql("ALTER TABLE listed DROP PARTITION (day = '2024-02-28')")
+        spark.sql("CREATE VIEW late AS SELECT x AS y, day FROM listed WHERE day > '2024-02-27'")
+        assert assert_sparks_rows(spark.table("listed"), ["x", "day"]) == 30
+        assert assert_sparks_rows(spark.table("late").where("y > 9"), ["y", "day"]) == 16
+        table = spark.table("listed")
+        catalog = "org.apache.spark.sql.connector.catalog.DelegatingCatalogExtension"
+        with settings(spark, {"spark.sql.catalog.spark_catalog": catalog}):
+            with pytest.raises(Unreadable, match="extensions"):
+                scan_of(table, ["x"])
+            assert scan_of(spark.read.parquet(str(tmp_path / "listed")), ["x"])
+        spark.sql(
+            "CREATE TABLE bucketed (x long) USING parquet CLUSTERED BY (x) INTO 2 BUCKETS "
+            f"LOCATION '{tmp_path}/listed/day=2024-02-28'"
+        )
+        with pytest.raises(Unreadable, match="not plain Parquet"):
+            scan_of(spark.table("bucketed"), ["x"])
+    finally:
+        for name in ("VIEW IF EXISTS late", "TABLE listed", "TABLE IF EXISTS bucketed"):
+            spark.sql(f"DROP {name}")
 
 
 FEATURES = ["a", "b", "c", "d"]
@@ -248,7 +243,9 @@ def packs_small_tables(monkeypatch):
     [
         pytest.param(0.2, [30_000], 2, id="a fraction of one file"),
         pytest.param("held", [30] * 100, 3, id="a column of tiny files", marks=pytest.mark.long),
-        pytest.param("frame", [2000, 0, 1, 700], 2, id="a frame"),
+        pytest.param("frame", [2000, 0, 1, 700], 2, id="a frame", marks=pytest.mark.long),
+        pytest.param("filters", [2000, 0, 1, 700], 2, id="two filters of one table"),
+        pytest.param("computed", [900, 700], 2, id="a computed column", marks=pytest.mark.long),
     ],
 )
 @pytest.mark.usefixtures("packs_small_tables")
@@ -258,6 +255,11 @@ def test_every_way_of_loading_gives_the_same_fit(
     frame = stored(spark, tmp_path / "training", sizes)
     if validation == "frame":
         validation = stored(spark, tmp_path / "validation", [100, 200], seed=1)
+    elif validation == "filters":
+        frame = frame.withColumn("a", F.col("a") * 2 + 1)
+        frame, validation = frame.where("c <= 1"), frame.where("c > 1 AND y = 0")
+    elif validation == "computed":
+        frame = frame.where("b > -1").withColumn("computed", F.col("c") > 1)
     with settings(spark, {worker_shuffle.WORKER_SHUFFLE: "false"}):
         expected = fitted(caplog, [SHUFFLED], frame, validation, workers)
     assert_same_fit(fitted(caplog, [DIRECT], frame, validation, workers), expected)
