@@ -32,7 +32,7 @@ class TableSummary:
         checksums: The sum of the rows' hashes for each field, and last for the whole rows.
         squares: Each field's sum of squares, which is all that a checkpoint of format 1 has.
         split: How a fraction drew these rows, if one did.
-        draw: All that a continued fit needs to draw them again. Checkpoints keep only `split`.
+        draw: All that a later fit needs to draw them again.
         flag: The column that marked these rows, if one did.
         last_draw: The highest draw among these rows, if Spark ranked them.
         sampled: How many rows were searched for copies.

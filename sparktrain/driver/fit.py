@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
 
+from torch import nn
+
 from sparktrain.core.checks import name_of
 from sparktrain.core.errors import (
     BatchError,
@@ -21,7 +23,7 @@ from sparktrain.core.storage.directory import Directory
 from sparktrain.core.storage.paths import Location
 from sparktrain.data.split import Draw
 from sparktrain.data.summary import ShardSummary, combined
-from sparktrain.driver import data_checks, resume, validation_split
+from sparktrain.driver import continuing, data_checks, resume, validation_split, warm_start
 from sparktrain.driver.checkpoint import fingerprint
 from sparktrain.driver.checkpoint.store import Checkpoints
 from sparktrain.driver.fit_config import FitConfig
@@ -32,6 +34,8 @@ from sparktrain.driver.recognition import Recognition
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
 from sparktrain.driver.stopping.conditions import Condition, Limit
+from sparktrain.driver.warm_start import Earlier, WarmStart
+from sparktrain.updates.optim.optimizers import Optimizers
 from sparktrain.worker.engine import Engine, Launcher
 from sparktrain.worker.spec import WorkerSpec
 
@@ -41,7 +45,7 @@ class Fit:
 
     Args:
         spec: What the workers get.
-        earlier: The result that this fit continues.
+        earlier: The result that this fit continues, or its warm start.
         open_directory: Opens `checkpoint_dir`, with Spark's file systems if there is a session.
         began: When `fit` was called, on `perf_counter`'s clock. Default: now.
 
@@ -53,7 +57,7 @@ class Fit:
         self,
         fit_config: FitConfig,
         spec: WorkerSpec,
-        earlier: EarlyStoppingResult | None = None,
+        earlier: Earlier = None,
         open_directory: Callable[[Location], Directory] = Directory,
         began: float | None = None,
     ) -> None:
@@ -63,9 +67,8 @@ class Fit:
         self._listeners = fit_config.driver_listeners
         optimizers = fit_config.optimizers()
         fresh = resume.fresh_state(fit_config.model, spec, optimizers)
-        self._state = (
-            fresh if earlier is None else resume.continued_state(fit_config.model, fresh, earlier)
-        )
+        self._earlier = earlier
+        self._state = _first_state(fit_config.model, fresh, optimizers, earlier)
         self._checkpoints: Checkpoints | None = None
         self._recognition: Recognition | None = None
         self._stored: FitState | None = None
@@ -73,12 +76,14 @@ class Fit:
             fit_fingerprint = fingerprint.of_fit(
                 spec, optimizers, fresh.frozen_names, fit_config.stopping, fit_config.strategy
             )
+            if isinstance(earlier, WarmStart):
+                fit_fingerprint["warm_start"] = {"checksum": earlier.checksum()}
             directory = open_directory(fit_config.checkpoint_dir)
             self._checkpoints = Checkpoints(
                 directory, fit_config.model, fit_fingerprint, fit_config.accept_changes
             )
             self._recognition = Recognition(fit_config, spec, self._checkpoints, self._state.frozen)
-            if earlier is not None:
+            if isinstance(earlier, EarlyStoppingResult):
                 self._checkpoints.continue_from(earlier._state, self._state)
             self._stored = self._checkpoints.resume()
             if self._stored is not None:
@@ -128,7 +133,7 @@ class Fit:
 
     @contextmanager
     def _loaded_engine(self, launcher: Launcher, draw: Draw | None) -> Iterator[Engine]:
-        is_settled = draw is None or validation_split.follow(draw, self._state, self._stored)
+        is_settled = draw is None or self._follow_earlier(draw)
         engine = launcher.launch()
         try:
             while draw and not is_settled:
@@ -144,6 +149,14 @@ class Fit:
         finally:
             launcher.release(engine)
 
+    def _follow_earlier(self, draw: Draw) -> bool:
+        """Whether an earlier or a stored fit settles how the validation rows are drawn."""
+        earlier = self._earlier
+        follows_warm_start = isinstance(earlier, WarmStart) and validation_split.follow_warm_start(
+            draw, earlier.state.validation
+        )
+        return validation_split.follow(draw, self._state, self._stored) or follows_warm_start
+
     def _train(self, engine: Engine, draw: Draw | None, flag: str | None) -> Ending:
         fit_config = self._fit_config
         total = combined(engine.shards)
@@ -151,6 +164,8 @@ class Fit:
         data_checks.check_rows(total, self._spec.validates)
         data_checks.check_row_weights(total, self._spec.plan)
         validation_split.check_continued(self._state, total)
+        if isinstance(self._earlier, WarmStart):
+            validation_split.check_warm_start(self._earlier.state, total)
         is_resumed = self._adopt_stored(engine, total)
         state = self._state
         if not is_resumed and (limit := _limit_met(fit_config, state)) is not None:
@@ -168,6 +183,8 @@ class Fit:
         self._loop = loop = Loop(
             fit_config, self._spec, engine, state, self._began, self._checkpoints, self._recognition
         )
+        if isinstance(self._earlier, EarlyStoppingResult) and not is_resumed:
+            continuing.check_schedule(fit_config, self._earlier._state, state, loop.run)
         self._announce(loop.run)
         if is_resumed:
             met = loop.fired()
@@ -247,6 +264,22 @@ class Fit:
             _last=last_model,
             _state=(loop.saved if loop else state).copy(),
         )
+
+
+def _first_state(
+    model: nn.Module, fresh: FitState, optimizers: Optimizers, earlier: Earlier
+) -> FitState:
+    if earlier is None:
+        return fresh
+    if isinstance(earlier, WarmStart):
+        state = warm_start.first_state(model, fresh, optimizers, earlier)
+        result, argument = earlier.result, "warm_start"
+    else:
+        state = resume.continued_state(model, fresh, earlier)
+        result, argument = earlier, "continue_from"
+    if result is not None:
+        continuing.check_unedited(model, result, argument)
+    return state
 
 
 def _limit_met(fit_config: FitConfig, state: FitState) -> Condition | None:

@@ -30,7 +30,7 @@ from sparktrain.driver.stopping.conditions import (
 from sparktrain.driver.stopping.config import maximizes, score_name
 from sparktrain.updates import defaults
 from sparktrain.updates.local_sgd import synchronizer_for
-from sparktrain.updates.optim.optimizers import sparse_parameters
+from sparktrain.updates.optim.optimizers import Optimizers, sparse_parameters
 from sparktrain.updates.optim.schedule import Schedule
 from sparktrain.worker.engine import Capabilities
 from sparktrain.worker.spec import RoundSpec, Setup
@@ -41,6 +41,17 @@ _MOST_PIPELINED_ROUNDS = 256
 _REPORT_BYTES = 2**12  # About, for a worker and a round.
 # These fire at a score, at an epoch's end, at a known round, or where workers stop by themselves.
 _PREDICTABLE = (MaxEpochs, MaxRounds, MaxSteps, Patience, TargetScore, InvalidLoss)
+
+
+def schedule_at(
+    fit_config: FitConfig, optimizers: Optimizers, run: Run, state: FitState
+) -> Schedule:
+    """Stepped to where `state` stands."""
+    config, stopping = fit_config.config, fit_config.stopping
+    maximize = maximizes(stopping, config.minimize)
+    schedule = Schedule(config, optimizers, run, score_name(stopping), maximize)
+    schedule.catch_up(state.counters.optimizer_steps, state.counters.epoch, state.history)
+    return schedule
 
 
 class TrainingPlan:
@@ -63,6 +74,7 @@ class TrainingPlan:
     ) -> None:
         self._fit_config = fit_config
         self._engine = engine
+        self._limits = [c for c in fit_config.stopping.conditions if isinstance(c, Limit)]
         self._rows = [shard.training.rows for shard in shards]
         sampler = fit_config.sampler(engine)
         # The busiest worker's. One with fewer rows takes fewer steps in the epoch's last round.
@@ -82,10 +94,8 @@ class TrainingPlan:
         self._align(state)
         counters = state.counters
         self.run = self._describe(counters, sum(shard.validation.rows for shard in shards))
-        config, stopping = fit_config.config, fit_config.stopping
-        maximize = maximizes(stopping, config.minimize)
-        self.schedule = Schedule(config, optimizers, self.run, score_name(stopping), maximize)
-        self.schedule.catch_up(counters.optimizer_steps, counters.epoch, state.history)
+        self.schedule = schedule_at(fit_config, optimizers, self.run, state)
+        state.adopt_schedule(self.schedule.kinds, self._limits)
         log.info(
             f"{self.run.rows:,} rows on %d %s worker(s); %s%s",
             *(len(shards), engine.name),
@@ -128,7 +138,7 @@ class TrainingPlan:
         stopping = self._fit_config.stopping
         length = self._strategy.local_steps
         epoch, first, iteration = counters.epoch, counters.step, counters.iteration
-        end = min([sys.maxsize, *(c.n for c in stopping.conditions if isinstance(c, MaxSteps))])
+        end = min([sys.maxsize, *(c.n for c in self._limits if isinstance(c, MaxSteps))])
         for done in count(counters.round + 1):
             steps = range(first, min(first + length, self._epoch_steps))[: end - iteration]
             ends_epoch = steps.stop == self._epoch_steps
@@ -205,10 +215,9 @@ class TrainingPlan:
 
     def _totals(self, counters: Counters) -> tuple[int, int] | None:
         """The rounds and optimizer steps when the first limit fires, if there is one."""
-        limits = [c for c in self._fit_config.stopping.conditions if isinstance(c, Limit)]
-        if not limits:
+        if not self._limits:
             return None
-        steps = max(0, min(self._steps_until(limit, counters) for limit in limits))
+        steps = max(0, min(self._steps_until(limit, counters) for limit in self._limits))
         in_this_epoch = min(steps, self._epoch_steps - counters.step)
         epochs, in_last_epoch = divmod(steps - in_this_epoch, self._epoch_steps)
         rounds = self._rounds_in(in_this_epoch) + self._rounds_in(in_last_epoch)

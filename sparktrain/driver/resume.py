@@ -41,8 +41,6 @@ def _kind(pattern: str | None, optimizer: Optimizer) -> str:
 
 
 def continued_state(model: nn.Module, fresh: FitState, earlier: EarlyStoppingResult) -> FitState:
-    wanted = "the result of an earlier fit"
-    checks.require(isinstance(earlier, EarlyStoppingResult), "continue_from", earlier, wanted)
     state = earlier._state.copy()
     outline = skeleton.outline_of(model)
     # Where both fits have a function, neither's model is built here.
@@ -59,7 +57,8 @@ def continued_state(model: nn.Module, fresh: FitState, earlier: EarlyStoppingRes
         raise ConfigError(
             f"continue_from is a result of another model: {checks.some_of(differing)} differ. "
             "Build the trainer with the same architecture, or drop continue_from. A function must "
-            "also build the same frozen weights, under the same seed."
+            "also build the same frozen weights, under the same seed. If an embedding has gained "
+            "rows, pass the result as warm_start= instead."
         )
     if state.unheld and outline is None and state.best is not None:
         state.complete_best({n: t.clone() for n, t in weights_of(earlier.best_model).items()})

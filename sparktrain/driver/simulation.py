@@ -10,10 +10,12 @@ from sparktrain.core import checks
 from sparktrain.core.config import TrainingConfig
 from sparktrain.core.devices import CPU, borrowed_process
 from sparktrain.core.errors import DataError
+from sparktrain.core.storage.paths import Location
 from sparktrain.driver.fit import Fit
 from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.stopping.config import EarlyStoppingConfig
+from sparktrain.driver.warm_start import earlier_fit
 from sparktrain.model.copying.building import Model
 from sparktrain.worker.local import LocalLauncher
 
@@ -27,6 +29,7 @@ def simulate(
     *,
     workers: int = 1,
     continue_from: EarlyStoppingResult | None = None,
+    warm_start: EarlyStoppingResult | Location | None = None,
     **options: Any,
 ) -> EarlyStoppingResult:
     """Fit as `EarlyStoppingTrainer` does. `options` are strategy, listeners and checkpoint_dir."""
@@ -42,4 +45,4 @@ def simulate(
     spec = fit_config.worker_spec(type_of, "cpu", validation is not None)
     launcher = LocalLauncher(spec, tables, workers)
     with borrowed_process(torch.get_num_threads(), CPU):
-        return Fit(fit_config, spec, continue_from).run(launcher)
+        return Fit(fit_config, spec, earlier_fit(continue_from, warm_start)).run(launcher)

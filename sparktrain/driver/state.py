@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from sparktrain.core.log import log
 from sparktrain.core.records import PHASES, Progress, Score
 from sparktrain.data.summary import ShardSummary, TableSummary
-from sparktrain.driver.stopping.conditions import History
+from sparktrain.driver.stopping.conditions import History, Limit
 from sparktrain.model.weights import Tensors
 from sparktrain.updates.snapshot import Snapshot
 from sparktrain.worker.spec import RoundSpec
@@ -65,6 +65,8 @@ class FitState:
         best_weights: All of the best model's, with those of `frozen`.
         optimizer: The kind that the snapshot's state belongs to, as is `outer_optimizer`.
         layout: What fixes an epoch's batches, such as the batch size and each worker's rows.
+        schedule: The kinds of its schedulers, and `limits` what their length came from.
+            Checkpoints keep neither.
     """
 
     counters: Counters = field(default_factory=Counters)
@@ -83,6 +85,8 @@ class FitState:
     training: TableSummary = field(default_factory=TableSummary)
     validation: TableSummary = field(default_factory=TableSummary)
     worker_timings: list[Timings] = field(default_factory=list)
+    schedule: str | None = None
+    limits: frozenset[Limit] = frozenset()
 
     @property
     def scores(self) -> list[Score]:
@@ -238,6 +242,10 @@ class FitState:
             self.counters.optimizer_steps = steps * steps_per_epoch // self.steps_per_epoch
         self.layout = layout
         self.steps_per_epoch = steps_per_epoch
+
+    def adopt_schedule(self, schedule: str, limits: Collection[Limit]) -> None:
+        self.schedule = schedule
+        self.limits = frozenset(limits)
 
     def adopt_rows(self, total: ShardSummary) -> None:
         self.training = total.training

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sparktrain.core.errors import ConfigError, RowsChanged
+from sparktrain.core.log import log
 from sparktrain.data.split import Draw, Method, Split, key_column, methods_of
 from sparktrain.data.summary import ShardSummary, TableSummary, combined, union
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
+from sparktrain.driver.warm_start import Earlier, WarmStart
 from sparktrain.worker.spec import WorkerSpec
 
 _WAYS_OUT = (
@@ -28,11 +30,14 @@ def validation_of(earlier: EarlyStoppingResult | None) -> Split | str | None:
     return rows.draw.split if rows.draw else rows.flag
 
 
-def with_earlier_seed(spec: WorkerSpec, earlier: EarlyStoppingResult | None) -> WorkerSpec:
+def with_earlier_seed(spec: WorkerSpec, earlier: Earlier) -> WorkerSpec:
     """Another seed orders the rows anew, and must not move them to the other side."""
-    if isinstance(earlier, EarlyStoppingResult) and (draw := earlier._state.validation.draw):
-        return replace(spec, plan=replace(spec.plan, earlier_seed=draw.seed))
-    return spec
+    if isinstance(earlier, WarmStart):
+        seed = earlier.seed
+    else:
+        draw = earlier._state.validation.draw if earlier else None
+        seed = draw.seed if draw else None
+    return spec if seed is None else replace(spec, plan=replace(spec.plan, earlier_seed=seed))
 
 
 def follow(draw: Draw, origin: FitState, stored: FitState | None) -> bool:
@@ -43,15 +48,41 @@ def follow(draw: Draw, origin: FitState, stored: FitState | None) -> bool:
                 f"continue_from held out {earlier.split}, so {draw.split} could validate on rows "
                 f"that it trained on. Leave validation= out to keep those rows. Or: {_WAYS_OUT}"
             )
-        if draw.columns != earlier.columns and not key_column(draw.split):
+        if _hashes_other_columns(draw, earlier):
             raise ConfigError(
                 "a fraction is drawn from the values of the config's columns, and continue_from "
                 "read other columns or types, so this fit would validate on rows that it trained "
                 f"on. Split(group=) and Split(time=) do not depend on those columns. {_WAYS_OUT}"
             )
         draw.cut = earlier.cut
-    method = (stored or origin).validation.split
-    if method is None or not (stored or origin.history) or method not in methods_of(draw.split):
+    followed = stored or origin
+    return bool(stored or origin.history) and _take_method(draw, followed.validation.split)
+
+
+def follow_warm_start(draw: Draw, rows: TableSummary) -> bool:
+    """Draw as that fit did, if this is the same split. Today's rows may all be new ones."""
+    earlier = rows.draw
+    if earlier is None:
+        # Without its cut, a ranking would be made anew, in one task, however large the table.
+        is_repeatable = rows.split not in (Method.EXACT, Method.RANKED, Method.POSITION)
+        return is_repeatable and _take_method(draw, rows.split)
+    if draw.split != earlier.split or _hashes_other_columns(draw, earlier):
+        log.warning(
+            "warm_start held out %s, and this fit has another split or other columns. If the two "
+            "tables share rows, the score may be taken on some that the model has trained on.",
+            earlier.split,
+        )
+        return False
+    draw.cut = earlier.cut
+    return _take_method(draw, rows.split)
+
+
+def _hashes_other_columns(draw: Draw, earlier: Draw) -> bool:
+    return draw.columns != earlier.columns and not key_column(draw.split)
+
+
+def _take_method(draw: Draw, method: Method | None) -> bool:
+    if method is None or method not in methods_of(draw.split):
         return False
     draw.method, draw.is_guess = method, False
     return True
@@ -84,6 +115,20 @@ def check_continued(origin: FitState, total: ShardSummary) -> None:
         raise ConfigError(
             f"continue_from held out other rows ({before.rows:,}, against {now.rows:,} now), so "
             f"this fit would validate on rows that it may have trained on. {_WAYS_OUT}"
+        )
+
+
+def check_warm_start(earlier: FitState, total: ShardSummary) -> None:
+    """Refuse validation rows that are known to include some that the earlier fit trained on."""
+    before, now = earlier.validation, total.validation
+    if not now.rows or now.matches(before):
+        return
+    is_same_table = union(total.training, now).matches(union(earlier.training, before))
+    if is_same_table or now.matches(earlier.training):
+        raise ConfigError(
+            f"warm_start held out other rows of this table ({before.rows:,}, against {now.rows:,} "
+            "now), so this fit would validate on rows that it may have trained on. Pass the same "
+            "validation= as it had, or a DataFrame of rows that the model has not trained on."
         )
 
 

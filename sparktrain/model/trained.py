@@ -19,6 +19,8 @@ from sparktrain.model.weights import ATTRIBUTE, EXTRA_STATE, Tensors, load_weigh
 
 # An attribute of `best_weights`. As torch's own `_metadata` does, it outlives `torch.save`.
 _FACTS = "_sparktrain"
+# An attribute of a result's models, which their copies keep.
+_FROM_A_FIT = "_sparktrain_trained"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,7 @@ class TrainedModel:
 
     def build(self) -> nn.Module:
         model = loss_parameters.set_aside(model_with(self.initial, self.weights))
+        vars(model)[_FROM_A_FIT] = None
         return set_training(model, False)
 
     def build_loss(self) -> nn.Module | dict[Key, nn.Module] | None:
@@ -69,6 +72,10 @@ class TrainedModel:
         added = sorted(state.keys() - skeleton.state_dict_keys(self.initial).keys())
         vars(weights)[_FACTS] = {"seed": self.seed, "added": added}
         return weights
+
+
+def is_from_a_fit(model: nn.Module) -> bool:
+    return _FROM_A_FIT in vars(model)
 
 
 def seed_for(weights: object, default: int) -> int:

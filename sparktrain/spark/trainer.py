@@ -20,12 +20,13 @@ from sparktrain.driver.listeners.early_stopping import EarlyStoppingListener
 from sparktrain.driver.listeners.progress_bar import default_listener
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.stopping.config import EarlyStoppingConfig, worker_metrics
+from sparktrain.driver.warm_start import Earlier, earlier_fit
 from sparktrain.model.copying.building import Model
 from sparktrain.model.hooks import TrainingListener
 from sparktrain.net import pickling
 from sparktrain.spark import limits
 from sparktrain.spark.datasets import Dataset, SparkDataset, Validation
-from sparktrain.spark.files import directory_to_write
+from sparktrain.spark.files import directory_to_read, directory_to_write
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import Columns, check_frame
 from sparktrain.spark.warm_up import starting_python_workers
@@ -100,6 +101,7 @@ class EarlyStoppingTrainer:
         validation: Validation = None,
         *,
         continue_from: EarlyStoppingResult | None = None,
+        warm_start: EarlyStoppingResult | str | PathLike[str] | None = None,
     ) -> EarlyStoppingResult:
         """Train, and return the best model.
 
@@ -110,6 +112,9 @@ class EarlyStoppingTrainer:
             continue_from: An earlier result, whose weights, counters, schedule and optimizer
                 state this fit takes over. Without `validation`, its fraction, split or column
                 is used again. So is this trainer's last DataFrame, if the score needs one.
+            warm_start: An earlier result, or its `checkpoint_dir`. This is a new fit, from that
+                one's best weights and its optimizer's state. An embedding may have gained rows
+                at its end. The same fraction or split keeps the same rows held out.
 
         Raises:
             ConfigError: A setting is wrong.
@@ -117,6 +122,7 @@ class EarlyStoppingTrainer:
             TrainingError: User code or the cluster failed. Its `result` has the best model so far.
         """
         check_frame("df", df)
+        earlier = earlier_fit(continue_from, warm_start, directory_to_read)
         if validation is None and continue_from is not None:
             validation = self._earlier_validation(df, continue_from)
         before = self.result
@@ -124,7 +130,7 @@ class EarlyStoppingTrainer:
         try:
             with nullcontext() if self._cluster.engine == "local" else warm_up:
                 shown = filter(None, [default_listener(self._progress)])
-                return fit_on(self, SparkDataset(df, validation), shown, continue_from)
+                return fit_on(self, SparkDataset(df, validation), shown, earlier)
         finally:
             if self.result is not before and self.result is not None and self.result.history:
                 self._validation = validation
@@ -151,17 +157,17 @@ def fit_on(
     trainer: EarlyStoppingTrainer,
     dataset: Dataset,
     listeners: Iterable[EarlyStoppingListener],
-    continue_from: EarlyStoppingResult | None = None,
+    earlier: Earlier = None,
 ) -> EarlyStoppingResult:
     """`listeners` serve this fit alone, and come before the user's."""
     began = perf_counter()
     fit_config, spec = prepare(trainer, dataset)
-    spec = validation_split.with_earlier_seed(spec, continue_from)
+    spec = validation_split.with_earlier_seed(spec, earlier)
     fit_config.driver_listeners = [*listeners, *fit_config.driver_listeners]
     pickling.check_picklable({"strategy": fit_config.strategy})
     timeout = trainer._cluster.exchange_timeout
     open_directory = partial(directory_to_write, spark=dataset.spark, timeout=timeout)
-    fit = Fit(fit_config, spec, continue_from, open_directory, began)
+    fit = Fit(fit_config, spec, earlier, open_directory, began)
     try:
         with dataset.launcher(fit_config, spec, trainer._cluster) as (launcher, draw):
             trainer.result = fit.run(launcher, draw, dataset.flag)

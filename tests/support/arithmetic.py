@@ -10,7 +10,7 @@ from torch import nn
 import sparktrain as st
 from sparktrain.driver.simulation import simulate
 
-OPTIONS = ("listeners", "continue_from", "checkpoint_dir")
+OPTIONS = ("listeners", "continue_from", "warm_start", "checkpoint_dir")
 
 
 def sgd(lr=0.1, **settings):

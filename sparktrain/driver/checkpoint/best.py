@@ -1,6 +1,6 @@
 """Reading a run's best weights, without Spark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar, cast
 
 from torch import nn
@@ -21,29 +21,41 @@ from sparktrain.model.weights import Tensors, load_weights
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-def load_best(
-    source: Directory, model: ModuleT | Callable[[], ModuleT], accept_changes: bool = False
-) -> ModuleT:
-    """`st.load_best`, free of pyspark."""
+def newest(
+    source: Directory, roles: Collection[str] = ()
+) -> tuple[manifest.Manifest, Tensors, dict[str, Tensors]]:
+    """The last checkpoint's manifest, its best weights, and what it has of these other roles."""
     manifests = [name for name in manifest.our_files(source) if name.is_manifest]
     if not manifests:
         raise ConfigError(
             f"there is no checkpoint in {source}. Give the checkpoint_dir of a fit that has "
             "finished an epoch or stopped."
         )
-    newest = manifests[0].text
+    name = manifests[0].text
     try:
-        found = manifest.read(source, newest)
-        content = found.read_file(source, "best" if "best" in found.files else "last")
+        found = manifest.read(source, name)
+        best = "best" if "best" in found.files else "last"
+        tensors = {
+            role: encoding.decode_tensors(found.read_file(source, role))
+            for role in found.files.keys() & {best, *roles}
+        }
     except manifest.Damaged as problem:
         # An older checkpoint may hold a worse model than the one that the fit reported.
         raise ConfigError(
             f"in {source}, {problem}. Restore it, or run the fit again, which resumes from the "
-            f"checkpoint before. To take that checkpoint's best model as it is, delete {newest}."
+            f"checkpoint before. To take that checkpoint's best model as it is, delete {name}."
         ) from None
     if not found.state["best"]:
         log.warning("the run in %s has no finite score, so its last weights are used", source)
-    stored, subjects = encoding.decode_tensors(content), found.fingerprint
+    return found, tensors.pop(best), tensors
+
+
+def load_best(
+    source: Directory, model: ModuleT | Callable[[], ModuleT], accept_changes: bool = False
+) -> ModuleT:
+    """`st.load_best`, free of pyspark."""
+    found, stored, _ = newest(source)
+    subjects = found.fingerprint
     copied = private_copy(model, int(subjects["config"]["seed"]))
     if differing := _differing(copied, stored, subjects):
         raise ConfigError(

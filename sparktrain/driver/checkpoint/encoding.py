@@ -4,14 +4,14 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparktrain.core.records import Progress, Score
-from sparktrain.data.split import Method
+from sparktrain.data.split import Draw, Method, Split
 from sparktrain.data.summary import TableSummary
 from sparktrain.driver.state import Counters, FitState
 from sparktrain.model.weights import Tensors, memory_of
@@ -38,6 +38,7 @@ _COUNTERS = {
     "unscored_weight": "unscored_weight",
     "bytes_exchanged": "bytes_exchanged",
 }
+_DRAW = {"seed": "seed", "columns": "columns", "cut": "cut"}
 _SCORE = {"epoch": "epoch", "round": "round", "value": "value"}
 _TABLE = {"rows": "rows", "checksums": "checksums", "marks": "squares", "split": "split"}
 
@@ -173,7 +174,7 @@ def encode_plain(state: FitState) -> dict[str, Any]:
         "counters": _encoded(state.counters, _COUNTERS),
         "best": _encoded(state.best, _SCORE) if state.best else None,
         "training": _encoded(state.training, _TABLE),
-        "validation": _encoded(state.validation, _TABLE),
+        "validation": _encoded(state.validation, _TABLE) | _encoded_draw(state.validation.draw),
         **_encoded(state, _PLAIN),
     }
 
@@ -188,9 +189,22 @@ def decode_plain(plain: Mapping[str, Any]) -> FitState:
     )
 
 
-def _table(stored: Mapping[str, object]) -> TableSummary:
+def _encoded_draw(draw: Draw | None) -> dict[str, Any]:
+    if draw is None:
+        return {}
+    # The cut between times is a cell of the table, and a later fit finds its own.
+    cut = {"cut": None} if draw.split.time else {}
+    return {"draw": {"split": asdict(draw.split), **_encoded(draw, _DRAW), **cut}}
+
+
+def _table(stored: Mapping[str, Any]) -> TableSummary:
     table = TableSummary(**_decoded(stored, _TABLE))
-    return replace(table, split=Method(table.split) if table.split else None)
+    if not table.split:
+        return table
+    table.split = Method(table.split)
+    if draw := stored.get("draw"):
+        table.draw = Draw(Split(**draw["split"]), table.split, **_decoded(draw, _DRAW))
+    return table
 
 
 def _encoded(record: object, attributes: Mapping[str, str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What makes two fits the same run, as text that is the same in every process."""
 
+import ast
 import dataclasses
 import math
 import re
@@ -142,6 +143,13 @@ def built_checksums(stored: Fingerprint) -> dict[str, str]:
 
 def tensor_subject(name: str) -> str:
     return f"tensor {name!r}"
+
+
+def tensors_of(stored: Fingerprint) -> dict[str, dict[str, str]]:
+    """The settings of each of the model's tensors, by its name."""
+    subjects = (subject.partition(" ") for subject in stored)
+    names = (ast.literal_eval(name) for kind, _, name in subjects if kind == "tensor")
+    return {name: stored[tensor_subject(name)] for name in names}
 
 
 def row_differences(stored: FitState, loaded: ShardSummary, plan: ReadPlan) -> list[str]:

@@ -298,8 +298,8 @@ class Checkpoints:
                 + " ".join(differences[:_DIFFERENCES_SHOWN])
                 + (f" There are {more} more differences." if more > 0 else "")
                 + " A second fit, such as another fold or trial, needs a new directory of its own."
-                " To resume the stored run, change these back. To build on its weights, start from"
-                " st.load_best(directory, model). To go on with other code for the layers, the loss"
+                " To resume the stored run, change these back. To build on it in a new directory,"
+                " give fit warm_start=directory. To go on with other code for the layers, the loss"
                 " or collate, give EarlyStoppingTrainer accept_changes=True."
             )
 

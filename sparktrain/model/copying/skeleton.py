@@ -114,9 +114,9 @@ def _stand_in(parameter: Tensor, value: Tensor) -> nn.Parameter:
 
 
 def _node_like(module: nn.Module) -> nn.Module:
-    """Optimizers and updates treat a sparse embedding apart, so that keeps torch's class."""
+    """Optimizers and warm starts treat an embedding apart, so that keeps torch's class."""
     for kind in _EMBEDDINGS:
-        if isinstance(module, kind) and module.sparse and isinstance(module.weight, nn.Parameter):
+        if isinstance(module, kind) and isinstance(module.weight, nn.Parameter):
             node = kind.__new__(kind)
             nn.Module.__init__(node)
             vars(node).update(plain_attributes(module))

@@ -56,6 +56,10 @@ class Schedule:
                 self._schedulers[key] = _Scheduler(scheduler, config.schedule_every, unscheduled)
 
     @property
+    def kinds(self) -> str:
+        return ", ".join(type(each.scheduler).__name__ for each in self._schedulers.values())
+
+    @property
     def follows_scores(self) -> bool:
         return bool(self._on("score"))
 

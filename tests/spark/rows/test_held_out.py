@@ -58,6 +58,22 @@ def test_whole_groups_validate_also_after_a_resume_and_in_a_grown_table(spark, t
     assert {row % 20 for row in grown} == {row % 20 for row in ids}
 
 
+@pytest.mark.parametrize("validation", [0.2, st.Split(0.2, group="user")])
+def test_a_warm_start_holds_out_yesterdays_rows_again(spark, tmp_path, validation, caplog):
+    def today(validation, warm_start, rows=300):
+        seen = Watched()
+        trainer = trainer_of(listeners=[EmitFeatures(), seen], seed=5)
+        trainer.fit(visits(spark, rows), validation, warm_start=warm_start)
+        return set(seen.rows(epoch=0))
+
+    ids, first = trained(visits(spark), validation, checkpoint_dir=tmp_path)
+    grown = today(validation, tmp_path)
+    assert {row for row in grown if row < 200} == set(ids) and 200 < len(grown) < 260
+    with pytest.raises(st.ConfigError, match="warm_start held out other rows"):
+        today(0.4, first, rows=200)
+    assert "this fit has another split" in caplog.text
+
+
 def test_resident_workers_split_files_by_a_column_and_keep_a_ranking(spark, tmp_path):
     visits(spark).write.parquet(path := str(tmp_path / "visits"))
     ids, _ = trained(spark.read.parquet(path), st.Split(0.1, time="day"), engine="resident")
