@@ -36,7 +36,7 @@ from sparktrain.spark.rows.scans import scan_of
 from sparktrain.worker import failure, model_cache
 from sparktrain.worker.evaluation import objective_for, score_shards
 from sparktrain.worker.failure import EXIT_ADVICE
-from sparktrain.worker.prediction import Prediction
+from sparktrain.worker.prediction import Prediction, Predicts
 from sparktrain.worker.spec import WorkerSpec
 
 _LEAVES = {
@@ -54,21 +54,7 @@ def with_predictions(
     output_col: str,
     loss_col: str | None,
 ) -> DataFrame:
-    key = uuid.uuid4().hex
-    name = f"sparktrain_{key}"
-    inputs = Columns(frame).as_struct(prediction.plan.columns)
-    returned = _returned_type(prediction)
-    timeout = session.inference_limits(frame.sparkSession).exchange_timeout
-    arguments = (broadcast, key, prediction.device, private_apis.arrow_type(returned), timeout)
-    if arrow_udf := getattr(F, "arrow_udf", None):
-        function = on_executor(_predict, *arguments)
-        # Spark reads the kind of UDF from these.
-        function.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
-        # Spark would copy a deterministic call into later filters, and push those below joins.
-        once_a_row = arrow_udf(function, returned).asNondeterministic()
-        frame = frame.withColumn(name, once_a_row(inputs))
-    else:
-        frame = _through_batches(frame.withColumn(name, inputs), returned, arguments)
+    frame, name = with_outputs(frame, prediction, broadcast, _returned_type(prediction))
     outputs = [
         F.col(name)[f"o{index}"].alias(str(head)) for index, head in enumerate(prediction.outputs)
     ]
@@ -78,6 +64,25 @@ def with_predictions(
     if loss_col is not None:
         frame = frame.withColumn(loss_col, F.col(name)["loss"])
     return frame.drop(name)
+
+
+def with_outputs(
+    frame: DataFrame, prediction: Predicts, broadcast: Broadcast, returned: StructType
+) -> tuple[DataFrame, str]:
+    """With one more column, of that type, and its name. `broadcast` holds `prediction`."""
+    key = uuid.uuid4().hex
+    name = f"sparktrain_{key}"
+    inputs = Columns(frame).as_struct(prediction.columns)
+    timeout = session.inference_limits(frame.sparkSession).exchange_timeout
+    arguments = (broadcast, key, prediction.device, private_apis.arrow_type(returned), timeout)
+    if arrow_udf := getattr(F, "arrow_udf", None):
+        function = on_executor(_predict, *arguments)
+        # Spark reads the kind of UDF from these.
+        function.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
+        # Spark would copy a deterministic call into later filters, and push those below joins.
+        once_a_row = arrow_udf(function, returned).asNondeterministic()
+        return frame.withColumn(name, once_a_row(inputs)), name
+    return _through_batches(frame.withColumn(name, inputs), returned, arguments), name
 
 
 def _returned_type(prediction: Prediction) -> StructType:
@@ -128,7 +133,7 @@ def _predict(
             try:
                 with watchdog.time_limit(timeout):
                     prediction, predictor = model_cache.predictor(key, device, load)
-                    arrays = dict(zip(prediction.plan.columns, rows.flatten(), strict=True))
+                    arrays = dict(zip(prediction.columns, rows.flatten(), strict=True))
                     with tasks.on_device(device):
                         columns = predictor.predict(arrays)
             except watchdog.Stalled as error:

@@ -8,6 +8,7 @@ import pyspark
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
+from sparktrain.core.errors import DataError
 from sparktrain.spark import private_apis
 
 try:
@@ -27,6 +28,7 @@ _MEMORY_ERROR = "java.lang.OutOfMemoryError"
 _RAISED = "USER_RAISED_EXCEPTION"
 # Before Spark 4, what `raise_error` throws has no condition.
 _RAISED_KIND = "java.lang.RuntimeException" if pyspark.__version__ < "4" else _RAISED
+_DATA_ERROR = re.compile(rf"^{re.escape(DataError.__module__)}\.DataError: (.*)", re.MULTILINE)
 _CANCELLED = ("SPARK_JOB_CANCELLED", "OPERATION_CANCELED")
 # Before Spark 4, a cancelled job's error has no condition either. Connect puts its class first.
 _CANCELLED_WORDS = re.compile(r"(\(org\.apache\.spark\.SparkException\) )?Job \d+ cancelled")
@@ -86,7 +88,10 @@ def jvm_causes(error: BaseException) -> Iterator[JvmError]:
 
 
 def raised_message(error: BaseException) -> str | None:
-    """The message that a query gave to `raise_error`, if that is what ended it."""
+    """The message of a query's `raise_error`, or of our `DataError` in its Python function."""
+    # Spark passes a Python function's error on as the text of its trace.
+    if refused := _DATA_ERROR.search(str(error)):
+        return refused[1]
     if causes := list(jvm_causes(error)):
         kind, message = causes[-1]
         return message if kind == _RAISED_KIND else None

@@ -7,25 +7,25 @@ from contextlib import contextmanager
 import torch
 
 from sparktrain.core.devices import free_memory
-from sparktrain.worker.prediction import Prediction, Predictor
+from sparktrain.worker.prediction import Predicts, RowPredictor
 
 _KEPT_MODELS = 2
 # A fit's task may get the GPU in another process, which cannot tell this one to make room.
 _IDLE_GPU_SECONDS = 3
 
 _lock = threading.Lock()
-_loaded: dict[str, tuple[Prediction, Predictor, torch.device]] = {}
+_loaded: dict[str, tuple[Predicts, RowPredictor, torch.device]] = {}
 _expiry: threading.Timer | None = None
 
 
 def predictor(
-    key: str, device: torch.device, load: Callable[[], Prediction]
-) -> tuple[Prediction, Predictor]:
+    key: str, device: torch.device, load: Callable[[], Predicts]
+) -> tuple[Predicts, RowPredictor]:
     """Loaded once a Python worker, unless Spark hands that worker another GPU."""
     with _lock:
         if key not in _loaded or _loaded[key][2] != device:
             prediction = load()
-            _loaded[key] = (prediction, Predictor(prediction, device), device)
+            _loaded[key] = (prediction, prediction.on(device), device)
             for oldest in list(_loaded)[:-_KEPT_MODELS]:
                 del _loaded[oldest]
         return _loaded[key][:2]

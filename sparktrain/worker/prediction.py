@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,23 @@ class Derived(nn.Module):
     model: nn.Module
 
 
+class RowPredictor(Protocol):
+    def predict(self, arrays: Arrays) -> list[pa.Array]:
+        """From one or more rows of each column, an array for each output."""
+
+
+class Predicts(Protocol):
+    """What is sent to the executors, to add outputs to a DataFrame's rows."""
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def device(self) -> str: ...
+
+    def on(self, device: torch.device) -> RowPredictor: ...
+
+
 @dataclass(frozen=True)
 class Prediction:
     """What `predict` sends to the executors.
@@ -53,6 +70,13 @@ class Prediction:
     device: str
     kinds: Mapping[Key, str] = field(default_factory=dict)
     forward: Callable[..., Any] | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return self.plan.columns
+
+    def on(self, device: torch.device) -> "Predictor":
+        return Predictor(self, device)
 
     @property
     def dtype(self) -> torch.dtype:

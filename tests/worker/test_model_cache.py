@@ -12,9 +12,9 @@ GPU = torch.device("cuda", 1)
 CPU = torch.device("cpu")
 
 
-class Predictor:
-    def __init__(self, prediction, device):
-        pass
+class Prediction:
+    def on(self, device):
+        return Prediction()
 
 
 @pytest.fixture
@@ -22,14 +22,13 @@ def emptied(monkeypatch):
     """The devices whose memory was given back."""
     devices = []
     monkeypatch.setattr(model_cache, "_loaded", {})
-    monkeypatch.setattr(model_cache, "Predictor", Predictor)
     monkeypatch.setattr(model_cache, "free_memory", devices.append)
     return devices
 
 
 def run_task(key, device):
     with model_cache.in_use(device):
-        return weakref.ref(model_cache.predictor(key, device, object)[1])
+        return weakref.ref(model_cache.predictor(key, device, Prediction)[1])
 
 
 def test_other_work_frees_the_models_on_a_gpu_and_no_others(emptied):

@@ -5,6 +5,7 @@ into what a metric needs of each row, so that a vocabulary's logits never leave 
 takes that, the labels and `[M]` weights. An accumulator merges with its twins in any grouping.
 """
 
+from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import Any, Self
 
@@ -13,10 +14,24 @@ import torch
 from torch import Tensor
 
 from sparktrain.core.errors import ConfigError
+from sparktrain.data.batch import Batch
 
 _MAX_CONFUSION_CLASSES = 4096
 _RANKING_BINS = 2**16
 _FEWEST_BINS_A_CLASS = 2**11
+
+
+class Observer(ABC):
+    """A metric of our own that sees each batch as it is. Its value is a merged copy of itself."""
+
+    @abstractmethod
+    def observe(self, output: Any, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def merge(self, other: Self) -> None: ...
+
+    def compute(self, name: str) -> Self:
+        return self
 
 
 class Sums:

@@ -1,5 +1,6 @@
 """Scoring batches, for validation and for `evaluate` alike."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -49,9 +50,9 @@ class Scores:
         self._names = {key: m if isinstance(m, str) else key for key, m in metrics.items()}
         self._by_name = {key: m for key, m in metrics.items() if isinstance(m, str)}
         self._accumulators: dict[str, Any] = {
-            key: names.accumulator_for(m) if isinstance(m, str) else TorchMetric(m)
-            for key, m in metrics.items()
-            if not names.is_scalar(m)
+            key: _accumulator(metric)
+            for key, metric in metrics.items()
+            if not names.is_scalar(metric)
         }
         self._updated: set[str] = set()
         self._factors: list[float] = []
@@ -193,6 +194,9 @@ class Scores:
 
     def _add_outputs(self, key: str, head: Head, output: Any, batch: Batch) -> None:
         accumulator = self._accumulators[key]
+        if isinstance(accumulator, accumulators.Observer):
+            self._updated.add(key)
+            return accumulator.observe(head.select(output), batch)
         is_custom = isinstance(accumulator, TorchMetric)
         regresses = isinstance(accumulator, accumulators.Errors)
         classifies = accumulator.classifies or None if is_custom else not regresses
@@ -205,6 +209,12 @@ class Scores:
             outputs = head.as_values(outputs.double()) if regresses else outputs
             rows = accumulator.on_device(outputs, labels)
             accumulator.update(*(t.numpy(force=True) for t in (rows, labels, weights)))
+
+
+def _accumulator(metric: object) -> object:
+    if isinstance(metric, accumulators.Observer):
+        return copy.deepcopy(metric)
+    return names.accumulator_for(metric) if isinstance(metric, str) else TorchMetric(metric)
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:

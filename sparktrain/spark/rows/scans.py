@@ -1,6 +1,7 @@
 """Proving from a DataFrame's plan that workers may read its Parquet files themselves."""
 
 import re
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,9 +32,18 @@ _HARMLESS_OPTIONS = {
 _FIELD_IDS = "spark.sql.parquet.fieldId.read.enabled"
 _RANGE = re.compile(r"path: (\S+), range: (\d+)-(\d+), partition values: ")
 
+_derived: "weakref.WeakKeyDictionary[DataFrame, Scan]" = weakref.WeakKeyDictionary()
+
+
+def derive(frame: DataFrame, scan: Scan) -> None:
+    """For a DataFrame that we made, and whose plan does not show that `scan` gives its rows."""
+    _derived[frame] = scan
+
 
 def scan_of(frame: DataFrame, names: Sequence[str]) -> Scan:
     """How to read these columns. Raises `Unreadable`, with the reason, at any doubt."""
+    if frame in _derived:
+        return _derived[frame]
     spark = frame.sparkSession
     if not session.is_on(spark, DIRECT_READ, default=True):
         raise Unreadable(f"{DIRECT_READ} is off")
