@@ -7,7 +7,7 @@ from functools import partial, reduce
 from itertools import chain
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from sparktrain.core.cluster import Cluster
 from sparktrain.core.errors import TrainingError
@@ -31,6 +31,7 @@ from sparktrain.resident.worker_group import (
     WorkerGroup,
 )
 from sparktrain.updates.snapshot import Snapshot, SnapshotMirror
+from sparktrain.updates.spill import Spilled, SpillFile
 from sparktrain.worker import failure
 from sparktrain.worker.engine import Capabilities, Repartitioned
 from sparktrain.worker.spec import RoundSpec, Setup, WorkerReport, WorkerSpec
@@ -190,11 +191,20 @@ class ResidentEngine:
         return self._despite_failures(lambda group: group.call(message, when))
 
     def _fetch(self, parts: Sequence[str], shares_state: bool = False) -> Snapshot:
-        """Rank 0 sends what the driver lacks of these parts."""
+        """Rank 0 sends what the driver lacks of these parts. A failure changes nothing here."""
         request = Message.of("patch", self._mirror.held(parts), shares_state)
+
+        def fetch(group: WorkerGroup) -> Snapshot:
+            file = SpillFile()
+            ahead: list[Tensor | Spilled] = []
+            group.send(request)
+            replies = group.replies(
+                failure.BETWEEN_ROUNDS, take_ahead=lambda tensor: ahead.append(file.put(tensor))
+            )
+            return self._mirror.update(next(filter(None, replies)), ahead)
+
         self._abandon_unread()
-        replies = self._despite_failures(lambda group: group.call(request, failure.BETWEEN_ROUNDS))
-        return self._mirror.update(next(reply for reply in replies if reply is not None))
+        return self._despite_failures(fetch)
 
     def _despite_failures(self, action: Callable[[WorkerGroup], T], may_move: bool = False) -> T:
         is_moving = False

@@ -307,4 +307,8 @@ class _Commands:
     def patch(self, held: Held, shares_state: bool) -> SnapshotPatch | None:
         if shares_state:
             self._host.share_state()
-        return self._host.patch(held) if 0 in self._ranks else None
+        if 0 not in self._ranks:
+            return None
+        patch = self._host.patch(held)
+        patch.send_ahead(partial(self._send, "ahead"))
+        return patch

@@ -171,9 +171,13 @@ class WorkerGroup:
         return self.replies(failure.BEFORE_TRAINING, is_loading=True)
 
     def replies(
-        self, when: str, timeout: float | None = None, is_loading: bool = False
+        self,
+        when: str,
+        timeout: float | None = None,
+        is_loading: bool = False,
+        take_ahead: Callable[[Any], None] | None = None,
     ) -> list[Any]:
-        """Every task's next reply."""
+        """Every task's next reply. `take_ahead` gets each piece that is sent ahead of one."""
         replies: dict[Task, Any] = {}
         began = checked_at = time.monotonic()
         broken: tuple[float, str] | None = None
@@ -182,6 +186,9 @@ class WorkerGroup:
                 self._watch()
                 for key, _ in selector.select(POLL_SECONDS):
                     kind, content = self._read(key.data, when)
+                    if kind == "ahead" and take_ahead is not None:
+                        take_ahead(content)
+                        del content  # Or it would stay in memory beside the next.
                     if kind == "failed":
                         content.throw(when)
                     if kind == "peer lost" and broken is None:

@@ -1,13 +1,14 @@
 """The state of a fit between two rounds, as named parts, and sending only what changed in it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparktrain.model.inventory import FLAGS
 from sparktrain.model.weights import Tensors
+from sparktrain.updates import spill
 from sparktrain.updates.optim.row_kernels import write_rows
 
 # A parameter's values in training, where others are scored and returned.
@@ -22,7 +23,7 @@ class Snapshot:
     """The tensors from which any worker can go on with a fit.
 
     Each part belongs to the class that writes and restores it. Engines and checkpoints carry the
-    parts by name, without looking into them.
+    parts by name, without looking into them. On the driver, all but the weights may be spilled.
 
     Attributes:
         weights: The trainable parameters, the saved buffers, and whatever else training changed.
@@ -31,24 +32,24 @@ class Snapshot:
     """
 
     weights: Tensors = field(default_factory=dict)
-    optimizer: Tensors = field(default_factory=dict)
-    outer: Tensors = field(default_factory=dict)
+    optimizer: Mapping[str, Tensor] = field(default_factory=dict)
+    outer: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def part_names(cls) -> list[str]:
         return [part.name for part in fields(cls)]
 
-    def parts(self) -> dict[str, Tensors]:
+    def parts(self) -> dict[str, Mapping[str, Tensor]]:
         """`Snapshot(**parts)` is the way back."""
         return {name: getattr(self, name) for name in self.part_names()}
 
     def without(self, *suffixes: str) -> "Snapshot":
-        kept = {key: t for key, t in self.optimizer.items() if not key.endswith(suffixes)}
-        return replace(self, optimizer=kept)
+        kept = (key for key in self.optimizer if not key.endswith(suffixes))
+        return replace(self, optimizer=spill.subset(self.optimizer, kept))
 
     def only(self, *suffixes: str) -> Tensors:
         """These entries of the part `optimizer`."""
-        return {key: t for key, t in self.optimizer.items() if key.endswith(suffixes)}
+        return {key: self.optimizer[key] for key in self.optimizer if key.endswith(suffixes)}
 
     def raw_weights(self) -> Tensors:
         """The values that training goes on from, where they are not those of `weights`."""
@@ -90,19 +91,33 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class SnapshotPatch:
-    """Some parts of the snapshot before `next_round`, less the rows that the receiver has."""
+    """Some parts of the snapshot before `next_round`, less the rows that the receiver has.
 
-    parts: Mapping[str, Mapping[str, Tensor | RowPatch]]
+    An entry is None if it was sent ahead.
+    """
+
+    parts: Mapping[str, dict[str, Tensor | RowPatch | None]]
     next_round: int
 
-    def onto(self, earlier: Snapshot) -> Snapshot:
+    def send_ahead(self, send: Callable[[object], None]) -> None:
+        """Hand over what the receiver should spill, one tensor at a time."""
+        for part, entries in self.parts.items():
+            for name in spill.worth_spilling(entries) if part != "weights" else ():
+                send(entries[name])
+                entries[name] = None
+
+    def onto(self, earlier: Snapshot, ahead: Iterable[Tensor | spill.Spilled] = ()) -> Snapshot:
         """A new snapshot. Parts that the patch lacks are the earlier one's."""
-        known = earlier.parts()
-        patched = {
-            part: {
-                name: entry.onto(known[part].get(name)) if isinstance(entry, RowPatch) else entry
-                for name, entry in entries.items()
-            }
+        parts = earlier.parts()
+        ahead = iter(ahead)
+
+        def whole(part: str, name: str) -> Tensor | spill.Spilled:
+            if (entry := self.parts[part][name]) is None:
+                return next(ahead)
+            return entry.onto(parts[part].get(name)) if isinstance(entry, RowPatch) else entry
+
+        patched: dict[str, Any] = {
+            part: spill.as_tensors({name: whole(part, name) for name in entries})
             for part, entries in self.parts.items()
         }
         return replace(earlier, **patched)
@@ -124,7 +139,9 @@ class SnapshotMirror:
         known = self.snapshot.parts()
         return Held({part: set(known[part]) for part in parts}, dict(self._before_round))
 
-    def update(self, patch: SnapshotPatch) -> Snapshot:
-        self.snapshot = patch.onto(self.snapshot)
+    def update(
+        self, patch: SnapshotPatch, ahead: Iterable[Tensor | spill.Spilled] = ()
+    ) -> Snapshot:
+        self.snapshot = patch.onto(self.snapshot, ahead)
         self._before_round |= dict.fromkeys(patch.parts, patch.next_round)
         return self.snapshot

@@ -15,6 +15,7 @@ from sparktrain.data.split import Draw, Method, Split
 from sparktrain.data.summary import TableSummary
 from sparktrain.driver.state import Counters, FitState
 from sparktrain.model.weights import Tensors, memory_of
+from sparktrain.updates import spill
 
 # The manifest's keys, which never change, and the attributes that they are read into.
 _PLAIN = {
@@ -67,7 +68,8 @@ def stream_tensors(
     """The bytes of `safetensors.torch.save`, which would hold the whole file in memory."""
     from safetensors.torch import save
 
-    parts = dict(part for name, tensor in tensors.items() for part in _parts(name, tensor.detach()))
+    forms = spill.forms(tensors)
+    parts = dict(part for name, form in forms.items() for part in _parts(name, form.detach()))
     # From empty tensors, the library gives each entry's type, order and values to an element.
     empty = {name: torch.empty(0, 1, dtype=part.dtype) for name, part in parts.items()}
     header = json.loads(save(empty, metadata)[8:])
@@ -81,7 +83,7 @@ def stream_tensors(
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    yield from (memory_of(parts[name]) for name in names)
+    yield from (memory_of(tensors[name] if parts[name].is_meta else parts[name]) for name in names)
 
 
 def _parts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -8,14 +8,14 @@ function builds are not stored at all, and the fingerprint has their checksums.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sparktrain.core.errors import ConfigError, TrainingError
 from sparktrain.core.log import log
@@ -31,6 +31,7 @@ from sparktrain.driver.state import FitState
 from sparktrain.driver.stopping.conditions import History
 from sparktrain.model.copying import skeleton
 from sparktrain.model.weights import Tensors, same
+from sparktrain.updates import spill
 from sparktrain.updates.snapshot import Snapshot
 
 # The history is stored in pieces, so that a save writes only the last of them.
@@ -38,7 +39,7 @@ _ROUNDS_PER_FILE = 1000
 _DIFFERENCES_SHOWN = 5
 
 # A file's role, the object whose identity says that it is unchanged, and its tensors.
-_Content = tuple[str, object, Callable[[], Tensors]]
+_Content = tuple[str, object, Callable[[], Mapping[str, Tensor]]]
 
 
 class Checkpoints:
@@ -202,7 +203,7 @@ class Checkpoints:
                 log.warning("an old checkpoint stays, because %s", error)
             self._has_warned = True
 
-    def _write_file(self, name: str, tensors: Tensors) -> dict[str, str]:
+    def _write_file(self, name: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         digest = hashlib.sha256()
 
         def chunks() -> Iterator[bytes | memoryview]:
@@ -220,7 +221,7 @@ class Checkpoints:
         yield "last", None, self._last_weights(state).copy
         for role, tensors in state.snapshot.parts().items():
             if tensors and role != "weights":
-                yield role, None, dict(tensors).copy
+                yield role, None, partial(spill.subset, tensors, list(tensors))
         if best := _best_weights(state):
             # By its score, because a reference would keep the weights after a better one has come.
             yield "best", state.best, skeleton.as_state_dict(self._model, best).copy
@@ -243,19 +244,22 @@ class Checkpoints:
         self._refuse(
             fingerprint.differences(found.fingerprint, self._fingerprint, self._accept_changes)
         )
-        tensors = {
-            role: encoding.decode_tensors(found.read_file(self._directory, role))
-            for role in found.files
-            if not role.startswith("history-")
+
+        def read(role: str) -> Tensors:
+            return encoding.decode_tensors(found.read_file(self._directory, role))
+
+        # These first, so that they are out of memory when the weights come.
+        parts = {
+            role: spill.spilled(read(role)) for role in Snapshot.part_names() & found.files.keys()
         }
+        tensors = {role: read(role) for role in ("last", "best", "witness") if role in found.files}
         history = History()
-        for index in range(len(found.files) - len(tensors)):
+        for index in range(len(found.files) - len(parts) - len(tensors)):
             history += encoding.decode_history(found.read_file(self._directory, f"history-{index}"))
         last = skeleton.from_state_dict(self._model, tensors["last"])
         best = skeleton.from_state_dict(self._model, tensors["best"]) if "best" in tensors else {}
         parameters = dict(self._model.named_parameters())
         last = {name: tensor for name, tensor in best.items() if name in parameters} | last
-        parts = {name: tensors[name] for name in Snapshot.part_names() if name in tensors}
         state = replace(
             encoding.decode_plain(found.state),
             history=history,
