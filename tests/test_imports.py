@@ -66,6 +66,38 @@ def test_a_worker_imports_nothing_of_the_drivers():
     assert not among(with_stages, "tqdm", "safetensors", "cryptography", "duckdb", "pyspark.ml")
 
 
+PLAIN_FIT = """
+import sys, torch
+import sparktrain as st
+from sparktrain.driver.simulation import simulate
+from tests.support import blobs
+
+for strategy in (None, st.UpdatesStrategy.gradient_averaging()):
+    config = blobs.config(schedule=lambda o, run: torch.optim.lr_scheduler.StepLR(o, 1))
+    rows = blobs.table(200), blobs.table(50, 1)
+    simulate(blobs.model(), config, blobs.epochs(2), *rows, workers=2, strategy=strategy)
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
+
+weight = torch.nn.Parameter(torch.ones(1))
+optimizer = torch.optim.SGD([weight], lr=0.5)
+
+@torch.compile(backend="eager")
+def step():
+    optimizer.zero_grad()
+    weight.square().sum().backward()
+    optimizer.step()
+
+step()
+assert weight.item() == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_plain_fit_does_without_torchs_compiler_and_leaves_it_working():
+    root = Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-c", PLAIN_FIT], cwd=root, check=True, timeout=120)
+
+
 @pytest.mark.slow
 def test_an_export_predicts_where_pyspark_is_not_installed():
     stored = Path(__file__).parent / "fixtures" / "tabular-v1"

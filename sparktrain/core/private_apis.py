@@ -4,10 +4,12 @@
 is upgraded. A test fails on a private name in any other module.
 """
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_GUARD = "__dynamo_disable"
 _OUTPUT_REGISTRY = "_CAN_RECORD_REGISTRY"
 # The entries of a module's `vars` in which torch registers its tensors.
 TENSOR_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -28,6 +31,45 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """They can be registered, but not listed. A wrapper around `step` counts as one."""
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(hooks) or "step" in vars(optimizer)
+
+
+def step(optimizer: torch.optim.Optimizer) -> None:
+    """`optimizer.step()`, which would import torch's compiler only to keep it out of the step.
+
+    That import takes a second. Without hooks, the wrappers of torch's own steps do no more.
+    """
+    own = sys.modules[torch.optim.Optimizer.__module__]
+    hooks = own._global_optimizer_pre_hooks or own._global_optimizer_post_hooks
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    if hooks or not is_stock or has_step_hooks(optimizer):
+        optimizer.step()
+        return
+    with torch.set_grad_enabled(optimizer.defaults.get("differentiable", False)):
+        inspect.unwrap(type(optimizer).step)(optimizer)
+
+
+@cache
+def put_off_compiler_import() -> None:
+    """As `step`, for an optimizer's other methods, which keep the compiler's guard in a cache.
+
+    Nothing is being compiled while the compiler is not imported. After that, the guard is back.
+    """
+
+    def call(guarded: Any, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return guarded.__wrapped__(*args, **kwargs)
+        vars(guarded.__wrapped__).pop(_GUARD, None)
+        return guarded(*args, **kwargs)
+
+    for name in ("add_param_group", "state_dict", "load_state_dict", "zero_grad"):
+        guarded = getattr(torch.optim.Optimizer, name)
+        if hasattr(guarded, "__wrapped__"):
+            vars(guarded.__wrapped__).setdefault(_GUARD, partial(call, guarded))
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    optimizer._opt_called = True
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:

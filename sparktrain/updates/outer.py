@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from sparktrain.core import private_apis
 from sparktrain.core.config import OptimizerFactory
-from sparktrain.core.private_apis import has_step_hooks
 from sparktrain.model.weights import Tensors, as_real, copied
 from sparktrain.updates.optim import optimizers
 from sparktrain.updates.optim.row_kernels import write_rows
@@ -21,7 +21,7 @@ _PIECE_ELEMENTS = 2**18
 def is_plain_sgd(factory: OptimizerFactory) -> bool:
     """Whether it is SGD, and leaves a value at rest that has neither a delta nor momentum."""
     optimizer = _build(factory, torch.zeros(1))
-    if type(optimizer) is not SGD or has_step_hooks(optimizer):
+    if type(optimizer) is not SGD or private_apis.has_step_hooks(optimizer):
         return False
     return not any(group["weight_decay"] or group["dampening"] for group in optimizer.param_groups)
 
@@ -38,7 +38,7 @@ class OuterOptimizer:
         """The next flat parameters. Uses `delta` as scratch space."""
         self._values.data.copy_(start)
         self._values.grad = delta.neg_()
-        self._optimizer.step()
+        private_apis.step(self._optimizer)
         self._values.grad = None
         return self._values.data
 
@@ -89,7 +89,7 @@ class OuterSGD:
         self._piece.data = start.clone()
         self._piece.grad = delta.neg_()
         self._optimizer.state[self._piece]["momentum_buffer"] = momentum
-        self._optimizer.step()
+        private_apis.step(self._optimizer)
         self._piece.grad = None
         delta.copy_(self._piece.data)
 

@@ -85,6 +85,7 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
 def build_optimizer(
     setting: str, factory: OptimizerFactory, argument: list[Any], allowed: list[Tensor]
 ) -> Optimizer:
+    private_apis.put_off_compiler_import()
     try:
         optimizer = factory(argument)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
+from sparktrain.core import private_apis
 from sparktrain.core.private_apis import has_step_hooks, sparse_entries
 
 
@@ -37,7 +38,7 @@ def step(optimizer: Optimizer) -> None:
                     _adagrad(table.detach(), table.grad, optimizer.state[table], group)
                     taken[table] = table.grad
                     table.grad = None
-    optimizer.step()
+    private_apis.step(optimizer)
     for table, gradient in taken.items():
         table.grad = gradient
 

@@ -6,20 +6,19 @@ the fit stood, which also lets it follow a raised `MaxEpochs`.
 
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from sparktrain.core import private_apis
 from sparktrain.core.checks import shown
 from sparktrain.core.config import Key, ScheduleFactory, TrainingConfig
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.optimizers import ConfiguredSchedulers
 from sparktrain.core.records import Progress, Run
 from sparktrain.updates.optim.local_optimizer import GroupSettings
-from sparktrain.updates.optim.optimizers import Optimizers, has_modes
+from sparktrain.updates.optim.optimizers import Optimizers
 
 # Each worker chooses its own implementation, for its own device.
 NOT_SETTINGS = frozenset({"params", "param_names", "fused", "foreach"})
@@ -123,7 +122,7 @@ class _Scheduler:
         self._unscheduled = unscheduled
         # Only what the scheduler sets is sent, because the optimizer may count in the rest.
         self._scheduled = [{"lr"} & group.keys() for group in unscheduled]
-        _step_without_gradients(scheduler.optimizer)
+        private_apis.mark_stepped(scheduler.optimizer)
 
     def settings(self) -> list[dict[str, Any]]:
         # Stepped only when needed: some schedulers refuse a step past their last.
@@ -184,22 +183,6 @@ def _build(factory: ScheduleFactory, optimizer: Optimizer, run: Run) -> Any:
 def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     groups = optimizer.param_groups
     return [{k: _plain(v) for k, v in g.items() if k not in NOT_SETTINGS} for g in groups]
-
-
-def _step_without_gradients(optimizer: Any) -> None:
-    """A step without gradients, so that the scheduler sees the order that it expects."""
-    before = [
-        {key: value.clone() if isinstance(value, Tensor) else value for key, value in group.items()}
-        for group in optimizer.param_groups
-    ]
-    if has_modes(optimizer):
-        optimizer.train()
-    # Some optimizers cannot step without a gradient. That costs only a warning from torch.
-    with suppress(Exception):
-        optimizer.step()
-    for group, saved in zip(optimizer.param_groups, before, strict=True):
-        group.clear()
-        group.update(saved)
 
 
 def _plain(value: object) -> Any:
