@@ -53,16 +53,19 @@ def with_predictions(
     broadcast: Broadcast,
     output_col: str,
     loss_col: str | None,
+    error_col: str | None,
 ) -> DataFrame:
     frame, name = with_outputs(frame, prediction, broadcast, _returned_type(prediction))
     outputs = [
         F.col(name)[f"o{index}"].alias(str(head)) for index, head in enumerate(prediction.outputs)
     ]
-    frame = frame.withColumn(
-        output_col, outputs[0] if None in prediction.outputs else F.struct(*outputs)
-    )
-    if loss_col is not None:
-        frame = frame.withColumn(loss_col, F.col(name)["loss"])
+    output = outputs[0] if None in prediction.outputs else F.struct(*outputs)
+    if error_col is not None:
+        output = F.when(F.col(name)["error"].isNull(), output)
+    frame = frame.withColumn(output_col, output)
+    for field, column in (("loss", loss_col), ("error", error_col)):
+        if column is not None:
+            frame = frame.withColumn(column, F.col(name)[field])
     return frame.drop(name)
 
 
@@ -90,9 +93,8 @@ def _returned_type(prediction: Prediction) -> StructType:
         StructField(f"o{index}", _spark_type(prediction.type_of(name)))
         for index, name in enumerate(prediction.outputs)
     ]
-    return StructType(
-        fields + [StructField("loss", DoubleType())] * (prediction.loss_config is not None)
-    )
+    fields += [StructField("loss", DoubleType())] * (prediction.loss_config is not None)
+    return StructType(fields + [StructField("error", StringType())] * prediction.keeps_errors)
 
 
 def _spark_type(kind: pa.DataType) -> DataType:

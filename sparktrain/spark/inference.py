@@ -26,7 +26,7 @@ from sparktrain.spark.describing import on_an_executor
 from sparktrain.spark.files import directory_to_read
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import Columns, check_frame
-from sparktrain.worker.prediction import Prediction
+from sparktrain.worker.prediction import TEXT_TYPES, Prediction
 from sparktrain.worker.relay import WarningLog
 from sparktrain.worker.spec import WorkerSpec
 
@@ -43,6 +43,7 @@ def predict(
     features: Sources | None = None,
     output_col: str = "prediction",
     loss_col: str | None = None,
+    error_col: str | None = None,
     outputs: Sequence[str | int] | None = None,
     batch_size: int | None = None,
     device: str = "auto",
@@ -59,6 +60,8 @@ def predict(
         output_col: Gets the row's output as a flat array, or a struct of those for several
             outputs. An output whose labels are padded gets an array for each real step.
         loss_col: Gets the row's loss, without its row weight.
+        error_col: Gets the reason for a row that fails, such as a corrupt image, whose outputs are
+            then null. Without it, such a row fails the query.
         outputs: The outputs to return, by name or position. Default: the keys of the config's
             loss dict, or else the main output.
         batch_size: Rows for each call of the model. Default: the config's, or 256.
@@ -67,7 +70,8 @@ def predict(
         collate: As in `TrainingConfig`; replaces the config's.
         forward: `(model, *args, **kwargs) -> output`, called in place of the model, as to pool
             an embedding or to `generate`. It may return a list with one entry for each row.
-        output_type: "float" or "long" for arrays, or "string"; or a dict of these by output.
+        output_type: "float" or "long" for arrays of those, "string" or "array<string>"; or a dict
+            of these by output.
 
     Example:
         >>> df = spark.range(3).selectExpr("float(id) AS x")
@@ -80,7 +84,7 @@ def predict(
     )
     checks.whole("batch_size", batch_size, optional=True)
     checks.one_of("device", device, _DEVICES)
-    _check_new_columns(df, output_col, loss_col)
+    _check_new_columns(df, output_col, loss_col=loss_col, error_col=error_col)
     if config is None and loss_col is not None:
         raise ConfigError(f"loss_col={loss_col!r} needs a loss and labels. Pass the config too.")
     for name, function in (("collate", collate), ("forward", forward)):
@@ -104,6 +108,7 @@ def predict(
         device,
         kinds,
         forward,
+        error_col is not None,
     )
     parts = {
         "forward": forward,
@@ -111,9 +116,8 @@ def predict(
         "collate": prediction.plan.collate,
         "the loss": prediction.loss_config,
     }
-    return with_predictions(
-        df, prediction, share(df.sparkSession, prediction, parts), output_col, loss_col
-    )
+    broadcast = share(df.sparkSession, prediction, parts)
+    return with_predictions(df, prediction, broadcast, output_col, loss_col, error_col)
 
 
 @keeping_interrupts()
@@ -213,9 +217,9 @@ def _for_scoring(config: TrainingConfig) -> TrainingConfig:
     return replace(config, schedule=None)
 
 
-def _check_new_columns(df: DataFrame, output_col: str, loss_col: str | None) -> None:
+def _check_new_columns(df: DataFrame, output_col: str, **optional: str | None) -> None:
     taken = [name.lower() for name in df.columns]
-    new = {"output_col": output_col} | ({} if loss_col is None else {"loss_col": loss_col})
+    new = {"output_col": output_col} | {k: v for k, v in optional.items() if v is not None}
     for setting, name in new.items():
         is_new = isinstance(name, str) and name and name.lower() not in taken
         checks.require(is_new, setting, name, "a name that no other column has")
@@ -243,7 +247,7 @@ def _output_kinds(output_type: Any, wanted: Mapping[Any, bool]) -> dict[Any, str
     kinds = dict(output_type) if is_dict else dict.fromkeys(wanted, output_type)
     checks.require(kinds.keys() <= wanted.keys(), "output_type", output_type, "keyed by `outputs`")
     for kind in kinds.values():
-        checks.one_of("output_type", kind, ("float", "long", "string"))
+        checks.one_of("output_type", kind, ("float", "long", *TEXT_TYPES))
     return kinds
 
 

@@ -1,7 +1,7 @@
 """A model's outputs as Arrow arrays, one entry for each input row."""
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,13 +21,19 @@ from sparktrain.data.schema import ReadPlan, float_type
 from sparktrain.data.shard import Arrays, Decoder, Shard, row_count
 from sparktrain.model.copying.serialization import exported_rows
 from sparktrain.model.forward import Forward, describe, named_outputs, select_output
+from sparktrain.model.generation import Generations
 from sparktrain.model.generators import all_seeded, generators_in
 from sparktrain.model.loss.objective import Objective
 from sparktrain.model.loss.padding import OutputPadding
 from sparktrain.model.modes import set_training
 
-# A list has a string or a list of numbers for each row.
+# A list has a string, or a list of numbers or of strings, for each row.
 OutputValues = Tensor | list[Any]
+# The columns of some rows.
+Piece = list[pa.Array]
+
+TEXT_TYPES = {"string": pa.string(), "array<string>": pa.list_(pa.string())}
+_MOST_REASON_CHARACTERS = 1000
 
 
 class Derived(nn.Module):
@@ -58,7 +64,8 @@ class Prediction:
     """What `predict` sends to the executors.
 
     `outputs` maps each wanted output (None for the main one) to whether it has steps. `kinds` has
-    "long" or "string" for those that are no floats. `forward` is called in place of the model.
+    the `output_type` of those that are no floats. `forward` is called in place of the model. With
+    `keeps_errors`, a row that fails gets nulls and the reason.
     """
 
     model: nn.Module
@@ -70,6 +77,7 @@ class Prediction:
     device: str
     kinds: Mapping[Key, str] = field(default_factory=dict)
     forward: Callable[..., Any] | None = None
+    keeps_errors: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -87,8 +95,8 @@ class Prediction:
     def type_of(self, name: Key) -> pa.DataType:
         """Of an output's column."""
         kind = self.kinds.get(name)
-        if kind == "string":
-            return pa.string()
+        if kind in TEXT_TYPES:
+            return TEXT_TYPES[kind]
         row = pa.list_(
             pa.int64() if kind == "long" else pa.from_numpy_dtype(storage_type(self.dtype))
         )
@@ -106,6 +114,7 @@ class Predictor:
         self._forward = Forward(self._model, prediction.plan, device, prediction.precision)
         forward = prediction.forward
         self._call = self._model if forward is None else partial(forward, self._model)
+        self._generations = None if forward is None else Generations(self._model)
         self._types = {name: prediction.type_of(name) for name in prediction.outputs}
         self._padding = OutputPadding(
             prediction.plan.collate is not None, list(prediction.outputs.values())
@@ -122,12 +131,16 @@ class Predictor:
 
     @torch.no_grad()
     def predict(self, arrays: Arrays) -> list[pa.Array]:
-        """One array for each output, then the losses if they were asked for."""
+        """One array for each output, then the losses and the errors if they were asked for."""
         if row_count(arrays) == 0:
-            return self._nothing()
+            return self._nulls(0) + [pa.array([], pa.string())] * self._prediction.keeps_errors
         # A model that samples would otherwise draw the same in every task and Arrow batch.
         with all_seeded(self._generators, secrets.randbits(62), self._device):
-            return self._predict(arrays)
+            if not self._prediction.keeps_errors:
+                return self._predict(arrays)
+            return _joined(
+                self._around_errors(partial(self._part, arrays), np.arange(row_count(arrays)))
+            )
 
     def _predict(self, arrays: Arrays) -> list[pa.Array]:
         shard = self._decoder.in_memory(arrays)
@@ -138,15 +151,47 @@ class Predictor:
             pieces = [
                 piece
                 for start in range(0, shard.rows, size)
-                for piece in self._pieces(shard, np.arange(start, min(start + size, shard.rows)))
+                for piece in self._batch(shard, np.arange(start, min(start + size, shard.rows)))
             ]
-        return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
+        return _joined(pieces)
 
-    def _nothing(self) -> list[pa.Array]:
+    def _part(self, arrays: Arrays, rows: np.ndarray) -> list[Piece]:
+        """Of these adjacent rows alone, so that a bad row's shape is not held against others."""
+        self._decoder = Decoder(self._prediction.plan)
+        part = {name: array.slice(rows[0], len(rows)) for name, array in arrays.items()}
+        return [self._predict(part)]
+
+    def _batch(self, shard: Shard, rows: np.ndarray) -> Iterable[Piece]:
+        """The columns of these rows, in their order."""
+        if not self._prediction.keeps_errors:
+            return self._pieces(shard, rows)
+
+        def faultless(rows: np.ndarray) -> list[Piece]:
+            return [[*p, pa.nulls(len(p[0]), pa.string())] for p in self._pieces(shard, rows)]
+
+        return self._around_errors(faultless, rows)
+
+    def _around_errors(
+        self, work: Callable[[np.ndarray], list[Piece]], rows: np.ndarray
+    ) -> list[Piece]:
+        """Halves the rows until those that fail are alone."""
+        try:
+            return work(rows)
+        except (ConfigError, ImportError):
+            raise  # These are no row's fault.
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:_MOST_REASON_CHARACTERS]
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # Raises if the GPU will fail all later rows too.
+        if len(rows) == 1:
+            return [[*self._nulls(1), pa.array([reason.encode(errors="replace")], pa.string())]]
+        return [p for half in np.array_split(rows, 2) for p in self._around_errors(work, half)]
+
+    def _nulls(self, rows: int) -> Piece:
         types = [*self._types.values(), *[pa.float64()] * bool(self._objective)]
-        return [pa.array([], kind) for kind in types]
+        return [pa.nulls(rows, kind) for kind in types]
 
-    def _pieces(self, shard: Shard, rows: np.ndarray) -> Iterator[list[pa.Array]]:
+    def _pieces(self, shard: Shard, rows: np.ndarray) -> Iterator[Piece]:
         """The columns for these rows: at once, or row by row if padding cannot be cut off."""
         if self._fixed_rows and len(rows) < self._fixed_rows:
             (columns,) = self._pieces(shard, np.resize(rows, self._fixed_rows))
@@ -154,33 +199,48 @@ class Predictor:
             return
         batch = shard.batch(rows)
         outputs, losses = self._run(batch)
+        generated = list(map(self._real_tokens, outputs))
+
+        def unexplained(found: list[OutputValues]) -> list[Tensor]:
+            pairs = zip(found, generated, strict=True)
+            return _as_tensors([output if real is None else [*output] for output, real in pairs])
+
         masks = self._padding.masks(
             batch,
-            _as_tensors(outputs),
+            unexplained(outputs),
             lambda index: shard.batch(rows[index : index + 1]),
-            lambda one: _as_tensors(self._run(one)[0]),
+            lambda one: unexplained(self._run(one)[0]),
             [lengths[rows] for lengths in self._lengths],
         )
         if masks is None:
             for index in range(len(rows)):
                 yield from self._pieces(shard, rows[index : index + 1])
             return
+        masks = [a if a is not None else b for a, b in zip(generated, masks, strict=True)]
         columns = list(map(self._column, self._types, outputs, masks))
-        yield columns + ([] if losses is None else [pa.array(losses.numpy(force=True))])
+        yield columns + (
+            [] if losses is None else [pa.array(losses.numpy(force=True)).cast(pa.float64())]
+        )
+
+    def _real_tokens(self, output: OutputValues) -> Tensor | None:
+        if self._generations is None or not isinstance(output, Tensor):
+            return None
+        return self._generations.real_tokens(output)
 
     def _column(self, name: Key, output: OutputValues, real: Tensor | None) -> pa.Array:
         kind = self._prediction.kinds.get(name)
-        is_text = not isinstance(output, Tensor) and isinstance(output[0], str)
-        if is_text != (kind == "string"):
-            found, wanted = ("strings", "'string'") if is_text else ("numbers", "'float' or 'long'")
-            raise ConfigError(f"the model returned {found}. Pass output_type={wanted} to predict.")
         if not isinstance(output, Tensor):
-            return pa.array(output).cast(self._types[name])
+            values = pa.array(output)
+            _check_kind(values.type, kind)
+            return values.cast(self._types[name])
+        _check_kind(pa.float32(), kind)
         numbers = _as_integers(output) if kind == "long" else _as_floats(output, self._dtype)
         return _arrays(numbers, real, self._prediction.outputs[name])
 
     def _run(self, batch: Batch) -> tuple[list[OutputValues], Tensor | None]:
         batch.weights = None
+        if self._generations:
+            self._generations.forget()
         moved = batch.to(self._device)
         objective = self._objective
 
@@ -197,16 +257,43 @@ class Predictor:
                 found = describe(output) if output is tensor else f"a list of {len(output)}"
                 raise ConfigError(
                     f"the model returned {found} for {batch.rows} rows. predict needs one output "
-                    "a row."
+                    "a row, so group a row's several in a list or along a second axis."
                 )
         return outputs, losses
 
 
 def _selected(returned: Any, name: Key, index: int) -> OutputValues:
     listed = returned if name is None else named_outputs(returned).get(name)
-    if isinstance(listed, list) and listed and isinstance(listed[0], str | list):
+    if isinstance(listed, np.ndarray) and listed.ndim and listed.dtype.kind in "OU":
+        return listed.tolist()
+    if isinstance(listed, list) and any(isinstance(row, str | list) for row in listed):
         return listed
     return select_output(returned, name, index).detach().cpu()
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
+
+
+def _check_kind(found: pa.DataType, kind: str | None) -> None:
+    """A cast would turn numbers into text, and text into numbers. Empty lists show no type."""
+    leaf = found
+    while pa.types.is_list(leaf):
+        leaf = leaf.value_type
+    if pa.types.is_null(leaf) or found == TEXT_TYPES.get(kind or ""):
+        return
+    if pa.types.is_string(leaf):
+        words, wanted = (
+            ("strings", "string") if found == leaf else ("lists of strings", "array<string>")
+        )
+        advice = "Return one list for each row, or pass" if kind == "array<string>" else "Pass"
+        raise ConfigError(
+            f"the model returned {words}. {advice} output_type={wanted!r} to predict."
+        )
+    if kind in TEXT_TYPES:
+        raise ConfigError(
+            "the model returned numbers. Pass output_type='float' or 'long' to predict."
+        )
 
 
 def _as_tensors(outputs: list[OutputValues]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Each output lands on its own row."""
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
@@ -151,17 +152,23 @@ def test_integers_strings_and_lists_come_back_as_they_are(spark):
 
     def forward(model, lengths):
         counts = lengths.tolist()
+        assert 3 not in counts, "too long"
         rows = {"word": ["é" * n for n in counts], "steps": [list(range(n)) for n in counts]}
+        rows["ids"] = [["a", "b"][:n] for n in counts]
         return {"id": model(lengths) + 2**53, "half": lengths / 2, **rows}
 
-    frame = spark.range(0, 3, 1, 1).selectExpr("repeat('a', int(id)) AS text")
-    types = {"id": "long", "word": "string", "steps": "long"}
+    frame = spark.range(0, 4, 1, 1).selectExpr("repeat('a', int(id)) AS text")
+    types = {"id": "long", "word": "string", "steps": "long", "ids": "array<string>"}
     options = {"features": "text", "collate": measure, "forward": forward, "batch_size": 2}
+    options["error_col"] = "error"
     found = st.predict(nn.Identity(), frame, outputs=[*types, "half"], output_type=types, **options)
-    expected = [([2**53 + n], "é" * n, list(range(n)), [n / 2]) for n in range(3)]
-    assert [tuple(row.prediction) for row in found.collect()] == expected
+    expected = [([2**53 + n], "é" * n, list(range(n)), ["a", "b"][:n], [n / 2]) for n in range(3)]
+    *rows, failed = found.collect()
+    assert [(tuple(row.prediction), row.error) for row in rows] == [(e, None) for e in expected]
+    assert failed.prediction is None
+    assert failed.error.startswith("AssertionError: too long")
     assert dict(found.dtypes)["prediction"] == (
-        "struct<id:array<bigint>,word:string,steps:array<bigint>,half:array<float>>"
+        "struct<id:array<bigint>,word:string,steps:array<bigint>,ids:array<string>,half:array<float>>"
     )
 
 
@@ -170,6 +177,10 @@ def test_integers_strings_and_lists_come_back_as_they_are(spark):
     [
         (lambda x: ["a"] * len(x), "float", "returned strings. Pass output_type='string'"),
         (lambda x: x, "string", "returned numbers"),
+        (lambda x: [[], ["1"]], "float", "lists of strings. Pass output_type='array<string>'"),
+        (lambda x: [["a"], ["b"]], "string", "returned lists of strings"),
+        (lambda x: ["a", "b"], "array<string>", "returned strings. Return one list for each row"),
+        (lambda x: [[1], [2]], "array<string>", "returned numbers"),
         (lambda x: x, "long", "float32.*but output_type is 'long'"),
         (lambda x: ["a"], "string", "a list of 1 for 2 rows"),
     ],
@@ -192,3 +203,125 @@ def test_an_error_in_collate_shows_the_batchs_types_and_shapes():
         "  text: a list of str",
         "  x: a tensor of torch.int64 and shape [2, 1000]",
     ]
+
+
+def outputs_of(model, columns, forward=None, kind="float", size=4, errors=False, **settings):
+    table = table_of(columns)
+    plan = task_of(Echo(), table, **settings).plan
+    job = Prediction(
+        model, plan, {None: False}, size, None, None, "cpu", {None: kind}, forward, errors
+    )
+    return [column.to_pylist() for column in Predictor(job, CPU).predict(*pieces_of(table))]
+
+
+def test_a_numpy_array_of_ids_gives_arrays_of_strings():
+    ids = np.array(["low", "middle", "high"])
+    scores = {"x": [[1.0, 2.0, 3.0], [5.0, 0.0, 4.0]]}
+    (found,) = outputs_of(Echo(), scores, lambda _, x: ids[x.topk(2).indices], "array<string>")
+    assert found == [["high", "middle"], ["low", "high"]]
+
+
+def test_a_row_that_fails_gets_null_and_its_reason_and_costs_only_its_batch():
+    seen = []
+
+    def parse(columns):
+        return torch.tensor([[float(text)] for text in columns["x"]]), None
+
+    def double(x):
+        seen.extend(x.flatten().tolist())
+        if 13 in x:
+            raise KeyError("unlucky")
+        return 2 * x
+
+    texts = [str(number) for number in range(40)]
+    texts[0], texts[30] = "corrupt", None
+    found, errors = outputs_of(Echo(double), {"x": texts}, errors=True, collate=parse)
+    assert found == [None if n in (0, 13, 30) else [2 * n] for n in range(40)]
+    assert {row: error[:38] for row, error in enumerate(errors) if error} == {
+        0: "ValueError: could not convert string t",
+        13: "KeyError: 'unlucky'",
+        30: "DataError: column 'x' holds nulls. Dro",
+    }
+    assert len(seen) <= 38 + 4 + 2
+
+
+def test_a_first_row_of_the_wrong_length_fails_alone():
+    model = nn.Linear(2, 1)
+    rows = [[1.0], [1.0, 2.0], [3.0, 4.0], [float("nan"), 0.0]]
+    found, errors = outputs_of(model, {"x": rows}, errors=True)
+    assert [error and error.partition(":")[0] for error in errors] == [
+        "BatchError",
+        None,
+        None,
+        "DataError",
+    ]
+    torch.testing.assert_close(torch.tensor(found[1:3]), model(torch.tensor(rows[1:3])))
+
+
+def test_a_wrong_setting_is_no_rows_fault():
+    with pytest.raises(st.ConfigError, match="returned numbers"):
+        outputs_of(Echo(), {"x": [1.0]}, kind="string", errors=True)
+
+
+PROMPTS = [[3 + (7 * row + step) % 9 for step in range(1 + row % 4)] for row in range(8)]
+
+
+def padded_prompts(side):
+    def collate(columns):
+        rows = [torch.as_tensor(row) for row in columns["x"]]
+        gaps = [
+            (0, max(map(len, rows)) - len(row))[:: 1 if side == "right" else -1] for row in rows
+        ]
+        ids = torch.stack([nn.functional.pad(*pair) for pair in zip(rows, gaps, strict=True)])
+        return {"input_ids": ids, "attention_mask": (ids > 0).long()}, None
+
+    return collate
+
+
+def test_tokens_that_continue_a_prompt_do_not_run_each_row_alone():
+    sizes = []
+
+    def forward(_, input_ids, attention_mask):
+        sizes.append(len(input_ids))
+        return torch.cat([input_ids, input_ids[:, -1:] + torch.arange(3)], dim=1)
+
+    (found,) = outputs_of(
+        Echo(), {"x": PROMPTS}, forward, "long", 8, collate=padded_prompts("left")
+    )
+    assert found == [[*row, row[-1], row[-1] + 1, row[-1] + 2] for row in PROMPTS]
+    assert sizes == [8, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["whole", "new", "beams", "right", "seq2seq"])
+def test_generated_tokens_are_each_rows_own_from_one_call(way):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    common = {"vocab_size": 12, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    if way == "seq2seq":
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+        config = transformers.T5Config(decoder_start_token_id=0, **sizes, **common)
+        model = transformers.T5ForConditionalGeneration(config)
+    else:
+        config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1, **common)
+        model = transformers.GPT2LMHeadModel(config)
+    for parameter in model.double().eval().parameters():
+        nn.init.normal_(parameter)
+    options = {"max_new_tokens": 6, "eos_token_id": [7, 8], "no_repeat_ngram_size": 1}
+    options |= {"num_beams": 2, "num_return_sequences": 2} if way == "beams" else {}
+    options["suppress_tokens"] = [0]
+    calls = []
+
+    def forward(model, input_ids, attention_mask):
+        calls.append(len(input_ids))
+        tokens = model.generate(input_ids, attention_mask=attention_mask, **options)
+        tokens = tokens[:, input_ids.shape[1] :] if way == "new" else tokens
+        return tokens.reshape(len(input_ids), 2, -1) if way == "beams" else tokens
+
+    alone = (torch.tensor([row]) for row in PROMPTS)
+    expected = [forward(model, ids, torch.ones_like(ids)).flatten().tolist() for ids in alone]
+    calls.clear()
+    collate = padded_prompts("left" if way in ("whole", "new", "beams") else "right")
+    assert outputs_of(model, {"x": PROMPTS}, forward, "long", 8, collate=collate) == [expected]
+    assert len(set(map(len, expected))) > 1
+    assert calls == [8] or way == "right"

@@ -1,6 +1,6 @@
 """Finding the padding in a model's outputs, which would make a row depend on its neighbours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -56,7 +56,10 @@ class OutputPadding:
             elif agree:
                 found.append(fitting[0])
             else:
-                return None
+                singly = {row: single[index] for row, single in single_outputs.items()}
+                if (real := _continued(masks.values(), output, singly)) is None:
+                    return None
+                found.append(real)
         for key, row in shortest.items():
             is_same = all(
                 a.shape[1:] == b.shape[1:]
@@ -113,6 +116,18 @@ def _shapes(batch: Batch) -> dict[Key, torch.Size]:
 def _size(batch: Batch, key: Key) -> int:
     """Of one row of an input. The only positional input's padding has the key None."""
     return _shapes(batch)[0 if key is None else key].numel()
+
+
+def _continued(masks: Iterable[Tensor], output: Tensor, alone: dict[int, Tensor]) -> Tensor | None:
+    """The real steps of tokens that go on from a padded input, if each row alone has just those."""
+    if output.ndim != 2 or output.is_floating_point():
+        return None
+    for mask in masks:
+        if mask.ndim == 2 and mask.shape[1] < output.shape[1]:
+            real = torch.cat([mask, mask.new_ones(len(mask), output.shape[1] - mask.shape[1])], 1)
+            if all(torch.equal(output[row][real[row]], own[0]) for row, own in alone.items()):
+                return real
+    return None
 
 
 def _mask_fits(mask: Tensor, output: Tensor, alone: dict[int, torch.Size]) -> bool:
