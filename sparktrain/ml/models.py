@@ -51,7 +51,11 @@ class TorchModel(FittedStage, TorchParams):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         output = f"sparktrain_{uuid.uuid4().hex}"
-        added = self._new_columns(dataset, F.col(output))
+        error = self._chosen("errorCol")
+        taken = dataset.withColumn(error, F.lit("")) if error else dataset
+        added = self._new_columns(taken, F.col(output))
+        if error:
+            added = {name: F.when(F.col(output).isNotNull(), new) for name, new in added.items()}
         size = self._value("predictionBatchSize") or _BATCHES_AT_ONCE * self._value("batchSize")
         module = self._converted()
         config = self._config()
@@ -60,6 +64,7 @@ class TorchModel(FittedStage, TorchParams):
             dataset,
             config,
             output_col=output,
+            error_col=error,
             outputs=self._outputs,
             batch_size=size,
             device=self.getDevice() or "auto",

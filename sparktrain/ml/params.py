@@ -185,7 +185,13 @@ class TorchParams(CommonParams, shared.HasFeaturesCol):
     """Those of the stages that take a module."""
 
     featuresCol = param("featuresCol", "the features' column, or a list of columns", column_names)
+    errorCol = param(
+        "errorCol",
+        "gets the reason for a row that fails in transform, whose outputs are then null",
+        instance(str, "a column's name"),
+    )
 
+    getErrorCol, setErrorCol = accessors("errorCol")
     setFeaturesCol = setter("featuresCol")
 
     def __init__(self) -> None:

@@ -58,11 +58,11 @@ def ports_from(spark: SparkSession, first: int) -> range:
 
 
 def max_result_bytes(spark: SparkSession) -> float:
-    return _size(spark, "spark.driver.maxResultSize", bare_unit="b") or float("inf")
+    return size(spark, "spark.driver.maxResultSize", "1g", bare_unit="b") or float("inf")
 
 
 def driver_heap_bytes(spark: SparkSession) -> int:
-    return _size(spark, "spark.driver.memory", bare_unit="m")
+    return size(spark, "spark.driver.memory", "1g", bare_unit="m")
 
 
 def status_delay(spark: SparkSession) -> float:
@@ -139,10 +139,14 @@ def _set_if_allowed(spark: SparkSession, name: str, value: str) -> None:
         spark.conf.set(name, value)
 
 
-def _size(spark: SparkSession, name: str, bare_unit: str) -> int:
-    size = setting(spark, name, "1g").strip().lower()
-    unit = size.lstrip("0123456789")
-    return int(size.removesuffix(unit)) * 1024 ** "bkmgtp".index((unit or bare_unit)[0])
+def size(spark: SparkSession, name: str, default: str, bare_unit: str = "") -> int:
+    """In bytes. Spark's own settings have a `bare_unit`, and ours must state theirs."""
+    text = setting(spark, name, default)
+    found = re.fullmatch(r"(\d+)(?:([kmgtp])b?|(b))?", text.strip().lower())
+    unit = found and (found[2] or found[3] or bare_unit)
+    checks.require(bool(unit), name, text, "a size with its unit, such as 512m or 4g")
+    assert found and unit
+    return int(found[1]) * 1024 ** "bkmgtp".index(unit)
 
 
 def is_local(spark: SparkSession) -> bool:

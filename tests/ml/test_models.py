@@ -55,6 +55,17 @@ def test_huge_logits_give_finite_probabilities_and_nan_gives_no_class(spark):
     np.testing.assert_array_equal(arrays(broken.transform(frame), "prediction")[0], [np.nan, 0])
 
 
+def test_a_row_that_fails_gets_nulls_and_its_reason(spark):
+    frame = spark.range(3, numPartitions=1).selectExpr("array(1, nullif(2 * id, 2)) AS features")
+    model = TorchClassificationModel.from_module(nn.Identity(), errorCol="error")
+    first, failed, last = model.transform(frame).collect()
+    assert [(row.prediction, row.error) for row in (first, last)] == [(0, None), (1, None)]
+    assert (failed.rawPrediction, failed.probability, failed.prediction) == (None, None, None)
+    assert failed.error.startswith("DataError: column 'features' holds nulls")
+    with pytest.raises(ValueError, match="predictionCol='prediction' is already a column"):
+        model.setErrorCol("prediction").transform(frame)
+
+
 def test_transform_is_lazy_and_a_regression_has_one_output(frame):
     scored = TorchRegressionModel.from_module(network(2)).transform(frame)
     with pytest.raises(Exception, match="returns 2 numbers a row"):
