@@ -1,0 +1,239 @@
+"""From a row's encoded cells to the numbers that the MLPs read.
+
+Numbers are embedded as in Gorishniy et al., "On Embeddings for Numerical Features in Tabular Deep
+Learning" (2022).
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sparktrain.tabular.columns.schema import Feature
+from sparktrain.tabular.learning.architecture import Architecture
+
+YEAR = 365.2425
+# The range and the bins of a date's place in the day, the week and the year.
+_CYCLES = ((1.0, 24), (7.0, 7), (YEAR, 24))
+# By the calendar: the time of day, the weekday, the day of the year and that of the month.
+_CALENDAR = ((1.0, 24), (6.0, 6), (365.0, 24), (30.0, 30))
+_DAYS_SINCE_MARCH_1968 = 671
+_LEAST_REPLACED = 0.002
+SHARPNESS = 20.0
+
+
+def register(module: nn.Module, **constants: Tensor) -> None:
+    """These follow from the schema, so they are neither stored nor exchanged."""
+    for name, tensor in constants.items():
+        module.register_buffer(name, tensor, persistent=False)
+
+
+def positive(weights: Tensor) -> Tensor:
+    """Smooth, so that an average of weights acts as the weights that it averages."""
+    return F.softplus(weights, beta=SHARPNESS)
+
+
+def bins_below(edges: Tensor, values: Tensor) -> Tensor:
+    """For `[F, N]` values, how many of their column's edges are less."""
+    if torch.onnx.is_in_onnx_export():
+        return (edges[:, None] < values[..., None]).sum(dim=2)
+    return torch.searchsorted(edges, values)
+
+
+class PiecewiseLinear(nn.Module):
+    """`[N, F]` numbers to `[N, F, size]`, linear within each bin and level beyond the last.
+
+    Attributes:
+        weight: For each column, the rise over each bin, and last the embedding of a missing value.
+        never_falls: Where `weight` goes through `positive`. None if that is nowhere.
+    """
+
+    edges: Tensor
+    last_bins: Tensor
+    medians: Tensor
+    starts: Tensor
+    at_medians: Tensor
+    scale: Tensor
+    never_falls: Tensor | None
+
+    def __init__(
+        self,
+        edges: Sequence[Sequence[float]],
+        medians: Sequence[float],
+        size: int,
+        monotone: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        most = max(map(len, edges)) - 1
+        padded = [[*column, *[math.inf] * (most + 1 - len(column))] for column in edges]
+        bins = torch.tensor([len(column) - 1 for column in edges])
+        constants = {
+            "edges": torch.tensor(padded, dtype=torch.float64),
+            "last_bins": bins[:, None] - 1,
+            "medians": torch.tensor(medians, dtype=torch.float64)[:, None],
+            "starts": torch.arange(most + 1, dtype=torch.float32),
+        }
+        register(self, **constants)
+        register(self, at_medians=self._filled(self._ranks(self.medians)))
+        # Adam moves every rise at one rate, so many bins would learn far faster than few.
+        scale = bins[:, None, None] ** -0.5
+        register(self, scale=F.pad(scale.expand(-1, most, -1), (0, 0, 0, 1), value=1))
+        never_falls = torch.zeros(len(edges), most + 1, 1, dtype=torch.bool)
+        never_falls[list(monotone), :-1] = True
+        self.register_buffer("never_falls", never_falls if monotone else None, persistent=False)
+        # Equal rises, so that each embedding begins as a linear function of the quantile.
+        rises = torch.randn(len(edges), 1, size) / bins[:, None, None] / scale
+        rises[list(monotone)] = rises[list(monotone)].abs()
+        self.weight = nn.Parameter(F.pad(rises.expand(-1, most, -1), (0, 0, 0, 1)))
+        self.bias = nn.Parameter(torch.zeros(len(edges), 1, size))
+
+    def _ranks(self, values: Tensor) -> Tensor:
+        """The bin's index, and the fraction of it that lies below the value."""
+        index = (bins_below(self.edges, values) - 1).clamp(min=0).minimum(self.last_bins)
+        low = self.edges.gather(1, index)
+        high = self.edges.gather(1, index + 1)
+        return index + ((values - low) / (high - low)).clamp(0, 1)
+
+    def _filled(self, ranks: Tensor) -> Tensor:
+        return (ranks.to(self.starts.dtype)[..., None] - self.starts).clamp_(0, 1)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        values = numbers.T.contiguous()
+        is_known = values.isfinite()
+        # The largest tensor of a step, so all else is done to the weights.
+        filled = self._filled(self._ranks(values.where(is_known, self.medians)))
+        filled[..., -1] = ~is_known
+        weight = self.weight
+        if self.never_falls is not None:
+            weight = positive(weight).where(self.never_falls, weight)
+        weight = weight * self.scale
+        bias = torch.baddbmm(self.bias, self.at_medians, weight, alpha=-1)
+        return torch.baddbmm(bias, filled, weight).transpose(0, 1)
+
+
+class Lookup(nn.Module):
+    """`[N, F]` ids to `[N, F, size]`. Id 0 is unknown, and takes row f of `weight` in column f.
+
+    In training an id is now and then taken for unknown, the more often the rarer it is. So that row
+    is learned too, and a rare id's own row cannot memorise its labels.
+    """
+
+    unknown: Tensor
+    offsets: Tensor
+    replaced: Tensor
+
+    def __init__(self, counts: Sequence[Sequence[int]], size: int, spread: float) -> None:
+        super().__init__()
+        columns = len(counts)
+        lengths = torch.tensor([len(column) for column in counts])
+        rows = torch.from_numpy(np.concatenate([np.zeros(columns), *counts])).float()
+        register(
+            self,
+            unknown=torch.arange(columns),
+            offsets=columns - 1 + lengths.cumsum(0) - lengths,
+            replaced=(1 / (1 + rows)).clamp(min=_LEAST_REPLACED),
+        )
+        self.weight = nn.Parameter(spread * torch.randn(len(rows), size))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = ids + self.offsets
+        is_known = ids > 0
+        if self.training:
+            is_known &= torch.rand(ids.shape, device=ids.device) >= self.replaced[rows]
+        return F.embedding(rows.where(is_known, self.unknown), self.weight)
+
+
+def calendar(days: Tensor) -> Tensor:
+    """`_CALENDAR`'s parts, side by side. Years begin in March, so leap days shift no holiday."""
+    whole = days.floor()
+    of_four_years = (whole + _DAYS_SINCE_MARCH_1968) % 1461
+    of_year = of_four_years - 365 * (of_four_years / 365).floor().clamp(max=3)
+    month = ((5 * of_year + 2) / 153).floor()
+    of_month = of_year - ((153 * month + 2) / 5).floor()
+    return torch.stack([days - whole, (whole + 3) % 7, of_year, of_month], dim=2)
+
+
+def date_parts(architecture: Architecture) -> Sequence[tuple[float, int]]:
+    return _CALENDAR if architecture.calendar else _CYCLES
+
+
+class Scalars(nn.Module):
+    """Embeds numbers, booleans and dates. A value that repeats may add an embedding of its own.
+
+    Attributes:
+        places: The features whose values have embeddings.
+    """
+
+    dates: Tensor
+    periods: Tensor
+    read: Tensor
+    places: Tensor
+
+    def __init__(self, features: Sequence[Feature], architecture: Architecture) -> None:
+        super().__init__()
+        size, monotone = architecture.embedding_size, architecture.monotone
+        self.by_calendar = architecture.calendar
+        dates = dates_with_parts(features, architecture)
+        parts = list(date_parts(architecture)) * len(dates)
+        self.bins = PiecewiseLinear(
+            [f.edges for f in features] + [np.linspace(0, n, k + 1).tolist() for n, k in parts],
+            [f.median for f in features] + [length / 2 for length, _ in parts],
+            size,
+            [index for index, feature in enumerate(features) if feature.name in monotone],
+        )
+        given = [index for index, feature in enumerate(features) if feature.values]
+        # No later date can have the embedding of a day, so the calendar must do its work.
+        read = [
+            (position, index)
+            for position, index in enumerate(given)
+            if features[index].name not in monotone
+            and not (self.by_calendar and features[index].kind == "date")
+        ]
+        self.values = Lookup([features[i].counts for _, i in read], size, 0.0) if read else None
+        register(
+            self,
+            dates=torch.tensor(dates, dtype=torch.int64),
+            periods=torch.tensor([days for days, _ in _CYCLES], dtype=torch.float64),
+            read=torch.tensor([position for position, _ in read], dtype=torch.int64),
+            places=torch.tensor([index for _, index in read], dtype=torch.int64),
+        )
+
+    def forward(self, numbers: Tensor, values: Tensor | None) -> Tensor:
+        if len(self.dates):
+            days = numbers[:, self.dates]
+            parts = calendar(days) if self.by_calendar else days[..., None] % self.periods
+            numbers = torch.cat([numbers, parts.flatten(1)], dim=1)
+        embedded = self.bins(numbers)
+        if self.values is not None and values is not None:
+            embedded = embedded.index_add(1, self.places, self.values(values[:, self.read]))
+        return embedded.flatten(1)
+
+
+def dates_with_parts(scalars: Sequence[Feature], architecture: Architecture) -> list[int]:
+    """A monotone date has none, as a weekday or a season would rise and fall with it."""
+    return [
+        index
+        for index, feature in enumerate(scalars)
+        if feature.kind == "date" and feature.name not in architecture.monotone
+    ]
+
+
+class Bag(nn.Module):
+    """`[N, L]` tokens, padded with 0, to `[N, size]`: a linear function of the row's TF-IDF."""
+
+    idf: Tensor
+
+    def __init__(self, feature: Feature, rows: int, size: int) -> None:
+        super().__init__()
+        counts = torch.tensor(feature.counts, dtype=torch.float32)
+        idf = 1 + ((1 + rows) / (1 + counts)).log().clamp(min=0)
+        register(self, idf=F.pad(idf, (1, 0)))
+        self.weight = nn.Parameter(torch.zeros(len(self.idf), size))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens.long()
+        shares = F.normalize(self.idf[tokens], dim=1)
+        return torch.bmm(shares[:, None], F.embedding(tokens, self.weight))[:, 0]

@@ -1,0 +1,86 @@
+"""MLPs that share their weights, after TabM-mini in Gorishniy et al., "TabM" (2024).
+
+A monotone network gives each unit a direction: it rises with the constrained inputs (1), falls with
+them (-1), or does not see them (0). The sign of each weight out of a unit with a direction is then
+fixed, so the outputs can only rise, whatever the inputs and the weights are.
+"""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sparktrain.tabular.learning.architecture import Architecture
+from sparktrain.tabular.learning.embeddings import positive, register
+
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+
+
+def _directed(weights: Tensor, inputs: Tensor, outputs: Tensor | float) -> Tensor:
+    """With the signs that the directions of their inputs and outputs ask for."""
+    return weights.where(inputs == 0, positive(weights) * inputs * outputs)
+
+
+class MonotoneLinear(nn.Linear):
+    """A layer between units with these directions."""
+
+    inputs: Tensor
+    outputs: Tensor
+
+    def __init__(self, inputs: Tensor, outputs: Tensor) -> None:
+        super().__init__(len(inputs), len(outputs))
+        register(self, inputs=inputs, outputs=outputs[:, None])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, _directed(self.weight, self.inputs, self.outputs), self.bias)
+
+
+class Ensemble(nn.Module):
+    """The members share all but a factor for each input, and their last layer.
+
+    In training each row goes through one member, so a step costs what it does for one MLP and the
+    loss is the usual one. Eval mode gives each member's output: `[N, members, outputs]`.
+
+    Args:
+        directions: That of each input.
+    """
+
+    first: Tensor
+    last: Tensor
+
+    def __init__(self, directions: Tensor, outputs: int, architecture: Architecture) -> None:
+        super().__init__()
+        members = architecture.members
+        self.is_monotone = bool(directions.any())
+        widths = [len(directions), *architecture.hidden_layers]
+        kinds = torch.tensor([1.0, -1.0] if directions.all() else [1.0, -1.0, 0.0])
+        units = [directions, *(kinds.repeat(width)[:width] for width in widths[1:])]
+        register(self, first=units[0], last=units[-1][:, None])
+        self.factors = nn.Parameter(1 + 0.5 * torch.randn(members, widths[0]))
+        self.layers = nn.Sequential()
+        for pair in pairwise(units):
+            layer = MonotoneLinear(*pair) if self.is_monotone else nn.Linear(*map(len, pair))
+            activation = ACTIVATIONS[architecture.activation](inplace=True)
+            self.layers.extend([layer, activation, nn.Dropout(architecture.dropout)])
+        heads = torch.empty(members, widths[-1], outputs).uniform_(-1, 1) / math.sqrt(widths[-1])
+        self.heads = nn.Parameter(heads)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training:
+            return self._through(inputs[:, None])
+        rows, width = inputs.shape
+        members = len(self.factors)
+        if spare := -rows % members:
+            inputs = F.pad(inputs, (0, 0, 0, spare))
+        return self._through(inputs.view(-1, members, width)).flatten(0, 1)[:rows]
+
+    def _through(self, inputs: Tensor) -> Tensor:
+        factors, heads = self.factors, self.heads
+        if self.is_monotone:
+            factors = factors.where(self.first == 0, positive(factors))
+            heads = _directed(heads, self.last, 1.0)
+        hidden = self.layers(inputs * factors)
+        return torch.bmm(hidden.transpose(0, 1), heads).transpose(0, 1) + self.bias
