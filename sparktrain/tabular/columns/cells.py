@@ -102,9 +102,9 @@ class Cells:
         return DataError(f"column {self.name!r} is {array.type}, but must hold {wanted}.")
 
     def filled(self, text: pa.Array, more: Sequence[str] = ()) -> pa.Array:
-        """Null where text is blank, or one of the missing values or of `more`."""
-        words = pa.array(["", *self.missing_values, *more])
-        return only(text, ~holds(pc.is_in(pc.utf8_lower(pc.ascii_trim(text, " ")), words)))
+        """Null where trimmed text is empty, or one of the missing values or of `more`."""
+        words = pa.array(["", *self.missing_values, *more], pa.string())
+        return only(text, ~holds(pc.is_in(pc.utf8_lower(text), words)))
 
     def text(self, array: pa.Array, more: Sequence[str] = ()) -> pa.Array:
         if not scalar_kind(array.type):

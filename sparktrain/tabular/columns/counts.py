@@ -19,6 +19,7 @@ from sparktrain.tabular.columns.formats import holds
 _LEVELS = 64
 _BYTES_A_VALUE = 128
 _FEWEST_BYTES = 2**18
+_FEWEST_ROWS = 64
 
 
 def levels_of(keys: np.ndarray) -> np.ndarray:
@@ -41,11 +42,12 @@ class Moments(NamedTuple):
     def take(self, chosen: np.ndarray) -> "Moments":
         return Moments(*(part[chosen] for part in self))
 
-    def beside(self, other: "Moments") -> "Moments":
-        return Moments(*map(np.concatenate, zip(self, other, strict=True)))
+    def beside(self, *others: "Moments") -> "Moments":
+        return Moments(*map(np.concatenate, zip(self, *others, strict=True)))
 
     @np.errstate(over="ignore", invalid="ignore")
     def pooled(self, groups: np.ndarray) -> "Moments":
+        groups = groups.astype(np.intp)
         rows = np.bincount(groups, self.rows)
         means = np.bincount(groups, self.rows * self.means) / rows.clip(min=1)
         squares = self.squares + self.rows * (self.means - means[groups]) ** 2
@@ -54,7 +56,7 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """Distinct values in order, with the labels of their counted rows.
+    """Distinct values with the labels of their counted rows. They are in order, but for raw text.
 
     Attributes:
         scale: The training rows that each counted row stands for.
@@ -78,53 +80,83 @@ class Sample:
         return Sample(found.take(order), labels.take(order), self.scale)
 
 
+class _Entries(NamedTuple):
+    """Groups of rows, each with the value `values[places]` and one level."""
+
+    values: pa.Array
+    places: np.ndarray
+    levels: np.ndarray
+    labels: Moments
+
+
 class Counts:
     """The labels of the rows that have each value and level."""
 
     def __init__(self, kind: pa.DataType, most: int) -> None:
         self.most = most
         self.level = 0
-        self._values = pa.array([], kind)
-        self._places = np.zeros(0, np.int32)
-        self._levels = np.zeros(0, np.int8)
-        self._labels = Moments.of(np.zeros(0))
+        none = np.zeros(0, np.int8)
+        self._parts = [_Entries(pa.array([], kind), none, none, Moments.of(np.zeros(0)))]
+        self._waiting = 0
+
+    def __getstate__(self) -> dict[str, object]:
+        self._joined()
+        return vars(self)
 
     def add(
         self, values: pa.Array, places: np.ndarray, levels: np.ndarray, labels: Moments
     ) -> None:
         """Rows that hold `values[places]`. Those with a null are left out."""
-        values, merged = distinct(pa.concat_arrays([self._values, values]))
-        places = merged[np.concatenate([self._places, places + len(self._values)])]
-        levels = np.concatenate([self._levels, levels])
+        self._parts.append(_Entries(values, places, levels, labels))
+        self._waiting += max(len(places), values.nbytes // _BYTES_A_VALUE, _FEWEST_ROWS)
+        # Joining goes through all that is held, so it waits for about as much that is new.
+        if self._waiting > self.most:
+            self._joined()
+
+    def merge(self, other: "Counts") -> None:
+        entries = other._joined()
+        self.most = min(self.most, other.most)
+        self.level = max(self.level, other.level)
+        self.add(*entries)
+
+    def _joined(self) -> _Entries:
+        if not self._waiting:
+            return self._parts[0]
+        arrays, own_places, own_levels, own_labels = zip(*self._parts, strict=True)
+        values, merged = distinct(pa.concat_arrays(arrays))
+        pieces = np.split(merged, np.cumsum(list(map(len, arrays))))
+        places = np.concatenate(list(map(np.take, pieces, own_places)))
+        levels = np.concatenate(own_levels)
         highest = np.full(len(values), -1, np.int8)
         np.maximum.at(highest, places, levels)
-        highest[holds(values.is_null())] = -1
+        if values.null_count:
+            highest[holds(values.is_null())] = -1
         self.level = max(self.level, self._lowest_that_fits(values, highest))
         stays = highest >= self.level
-        (counted,) = (stays[places] & (levels >= self.level)).nonzero()
-        pairs = (np.cumsum(stays) - 1)[places[counted]] * _LEVELS + levels[counted]
-        pairs, groups = distinct(pa.array(pairs))
+        labels = Moments.beside(*own_labels)
+        if self.level or not stays.all():
+            (counted,) = (stays[places] & (levels >= self.level)).nonzero()
+            values, places = values.filter(stays), (np.cumsum(stays) - 1)[places[counted]]
+            levels, labels = levels[counted], labels.take(counted)
+        pairs, groups = distinct(pa.array(places * _LEVELS + levels))
         places, levels = np.divmod(pairs.to_numpy(), _LEVELS)
-        self._values = values.filter(stays)
-        self._places, self._levels = places.astype(np.int32), levels.astype(np.int8)
-        self._labels = self._labels.beside(labels).take(counted).pooled(groups)
+        pooled = labels.pooled(groups)
+        self._parts = [_Entries(values, places.astype(np.int32), levels.astype(np.int8), pooled)]
+        self._waiting = 0
+        return self._parts[0]
 
     def _lowest_that_fits(self, values: pa.Array, highest: np.ndarray) -> int:
         def beyond(sizes: np.ndarray | None, limit: int) -> int:
             from_each_level = np.bincount(highest + 1, sizes)[:0:-1].cumsum()
             return int((from_each_level > limit).sum())
 
-        if values.type != pa.string():
+        most_bytes = max(_BYTES_A_VALUE * self.most, _FEWEST_BYTES)
+        if values.type != pa.string() or values.nbytes <= most_bytes:
             return beyond(None, self.most)
         sizes = pc.binary_length(values).fill_null(0).to_numpy()
-        most_bytes = max(_BYTES_A_VALUE * self.most, _FEWEST_BYTES)
         return max(beyond(None, self.most), beyond(sizes, most_bytes))
 
-    def merge(self, other: "Counts") -> None:
-        self.most = min(self.most, other.most)
-        self.level = max(self.level, other.level)
-        self.add(other._values, other._places, other._levels, other._labels)
-
     def sample(self) -> Sample:
-        unordered = Sample(self._values, self._labels.pooled(self._places), 2**self.level)
-        return unordered.read_as(self._values)
+        values, places, _, labels = self._joined()
+        sample = Sample(values, labels.pooled(places), 2**self.level)
+        return sample if values.type == pa.string() else sample.read_as(values)

@@ -151,7 +151,7 @@ class Describer:
         elif tally.kind == "map":
             yield from self._of_map(blank, tally, sample)
         elif tally.may_hold_tags and (not is_vector or given in ("category", "tags")):
-            yield blank.name, self._bag(replace(blank, kind="tags"), sample)
+            yield blank.name, self._bag(replace(blank, kind="tags"), sample.read_as(sample.values))
         elif is_vector and given not in ("category", "text"):
             yield from self._of_vector(blank, tally)
         elif tally.kind == "vector":
@@ -179,7 +179,7 @@ class Describer:
             return self._bag(feature, sample.read_as(words.take(places), owners))
         if feature.kind == "category":
             text, places = cells.categories(sample.values)
-            return self._category(feature, sample.read_as(text.take(places)))
+            return self._category(feature, sample, text.take(places))
         feature, read = self._parsed(feature, forms, sample, self._request.lenient)
         known = read.rows.sum() / max(sample.rows.sum(), 1)
         return _scalar(replace(feature, missing=1 - (1 - blank.missing) * float(known)), read)
@@ -202,7 +202,8 @@ class Describer:
             values = cells.numbers(sample.values, feature.format, feature.unit) + 0.0
         return feature, sample.read_as(values)
 
-    def _category(self, feature: Feature, sample: Sample) -> Found:
+    def _category(self, feature: Feature, written: Sample, text: pa.Array) -> Found:
+        sample = written.read_as(text)
         categories, counts = _commonest(sample, _FEWEST_ROWS_A_CATEGORY)
         filled = sample.rows.sum() * sample.scale
         is_given = self._request.kind_of(feature.name, feature.column)
@@ -215,8 +216,10 @@ class Describer:
             place = sum(count > missing for count in counts)
             categories.insert(place, None)
             counts.insert(place, missing)
-        zone = self._request.zone
-        return replace(feature, categories=categories, counts=counts, unseen=unseen, zone=zone)
+        differs = pc.and_(pc.not_equal(written.values, text), pc.is_in(text, pa.array(categories)))
+        spellings = sorted(written.values.filter(differs).to_pylist())[:_MOST_CATEGORIES]
+        feature = replace(feature, categories=categories, counts=counts, spellings=spellings)
+        return replace(feature, unseen=unseen, zone=self._request.zone)
 
     def _bag(self, feature: Feature, sample: Sample) -> Found:
         tokens, counts = _commonest(sample, _FEWEST_ROWS_A_CATEGORY)
@@ -321,7 +324,7 @@ def _is_free_text(sample: Sample) -> bool:
     """Phrases that often occur just once, or many sentences."""
     if not len(sample.values):
         return False
-    gaps = doubles(pc.count_substring_regex(sample.values, f" |{nested.UNSPACED}")).mean()
+    gaps = doubles(pc.count_substring_regex(sample.values, rf"\S\s+\S|{nested.UNSPACED}")).mean()
     is_varied = (sample.rows == 1).sum() >= 0.3 * sample.rows.sum()
     return len(sample.values) > BINS and gaps >= (1 if is_varied else 5)
 

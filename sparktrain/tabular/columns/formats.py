@@ -85,10 +85,13 @@ def tidy(text: pa.Array) -> pa.Array:
 
 def numbers(text: pa.Array, form: str) -> np.ndarray:
     """NaN where this format cannot read a cell. The empty one reads plain numbers."""
-    text = only(text, matches(text, NUMBERS[form]))
-    if form == "comma":
-        text = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
-    if matches(text, r"[^\d.eE-]").any():
+    is_plain = matches(text, NUMBERS[""])
+    if not form or (form == "point" and is_plain.sum() == len(text) - text.null_count):
+        text = pc.ascii_ltrim(only(text, is_plain), "+")
+    else:
+        text = only(text, matches(text, NUMBERS[form]))
+        if form == "comma":
+            text = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
         text = pc.replace_substring_regex(text, r"[(\x{2212}]", "-")
         text = pc.replace_substring_regex(pc.replace_substring(text, "%", "e-2"), r"[^\d.eE-]", "")
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
@@ -96,6 +99,8 @@ def numbers(text: pa.Array, form: str) -> np.ndarray:
 
 def units(text: pa.Array) -> pa.Array:
     """Each cell's percent or currency sign, or the empty text."""
+    if not matches(text, "[$%[:^ascii:]]").any():
+        return pa.repeat("", len(text))
     return pc.extract_regex(text, r"(?P<unit>[\p{Sc}%])").flatten()[0].fill_null("")
 
 

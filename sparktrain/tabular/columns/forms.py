@@ -17,9 +17,10 @@ from sparktrain.core.log import log
 from sparktrain.tabular.columns import formats
 from sparktrain.tabular.columns.formats import DATE_ORDERS, DECIMAL_MARKS, MONTH, matches
 
-_MAY_BE_READ = rf"(?i)^([-+(\x{{2212}}\p{{Sc}} .,]*\d|{MONTH}[./ -]+\d)"
+_MAY_BE_READ = rf"^([-+($ .,[:^ascii:]]*\d|{MONTH}[./ -]+\d)"
 # A double would drop a leading zero, or the last of many digits.
 _CODE = r"^(0\d+|\d{16,})$"
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _ORDINAL = r"(?i)^\d+(st|nd|rd|th)$"
 _LIKE_A_NUMBER = (
     r"(?i)^[-+(\x{2212}]?\p{Sc}? ?-?[.,]?\d[\d.,' ]*(e[+-]?\d+)?[a-z$%/)[:^ascii:]]{0,8}$"
@@ -61,11 +62,10 @@ class Forms:
         """Tidy text, and the rows that hold each."""
         text, rows = text.drop_null(), rows[formats.holds(text.is_valid())]
         traits = _traits(text)
-        groups = sum(flags.astype(np.int64) << bit for bit, flags in enumerate(traits.values()))
-        units = pa.repeat("", len(text))
-        if "point" in traits and (is_marked := traits["point"] | traits["comma"]).any():
-            units = formats.units(formats.only(text, is_marked & ~traits["plain"]))
-            groups += units.dictionary_encode().indices.to_numpy().astype(np.int64) << len(traits)
+        groups = (1 << np.arange(len(traits))) @ np.array(list(traits.values()))
+        is_number = traits["point"] | traits["comma"] if "point" in traits else groups < 0
+        units = formats.units(formats.only(text, is_number))
+        groups += units.dictionary_encode().indices.to_numpy().astype(np.int64) << len(traits)
         for group in pc.unique(groups).to_pylist():
             first = (chosen := groups == group).argmax()
             names = frozenset(name for name, flags in traits.items() if flags[first])
@@ -182,11 +182,23 @@ def _traits(text: pa.Array) -> dict[str, np.ndarray]:
         "boolean": formats.holds(pc.is_in(lower, pa.array(["true", "false"]))),
         "garbled": formats.holds(pc.match_substring(text, "\ufffd")),
     }
-    if not (left := matches(text, _MAY_BE_READ)).any():
+    if not (left := matches(lower, _MAY_BE_READ)).any():
         return traits
     text = formats.only(text, left)
-    traits |= {form or "plain": matches(text, pattern) for form, pattern in formats.NUMBERS.items()}
-    traits["code"] = matches(text, _CODE)
+    is_plain = matches(text, formats.NUMBERS[""])
+    is_whole = is_plain & ~formats.holds(pc.match_substring(text, "."))
+    traits |= {
+        "plain": is_plain,
+        "point": is_plain,
+        "whole": is_whole,
+        "code": matches(text, _CODE),
+    }
+    traits["comma"] = is_whole | matches(text, _THOUSANDS)
+    if not (left := left & ~is_plain).any():
+        return traits
+    text = formats.only(text, left)
+    for form in ("whole", *DECIMAL_MARKS):
+        traits[form] = traits[form] | matches(text, formats.NUMBERS[form])
     if not (left := left & ~traits["point"] & ~traits["comma"]).any():
         return traits
     text = formats.only(text, left)

@@ -61,6 +61,7 @@ def _merged(old: Feature, new: Feature, most_categories: int) -> Feature:
         old,
         **{field: kept},  # type: ignore[arg-type]
         counts=[counts[value] for value in kept],
+        spellings=sorted({*old.spellings, *new.spellings}),
         edges=edges,
         missing=new.missing,
         unseen=new.unseen,

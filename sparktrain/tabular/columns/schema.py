@@ -42,6 +42,7 @@ class Feature:
         edges: A scalar's bins, from its least value to its greatest.
         median: Stands in for a missing scalar, beside a flag.
         categories: The values, words or tags that have an embedding. None is a missing value.
+        spellings: Other text that training read as one of the categories, for ONNX to look up.
         values: The numbers that act as ids, and have an embedding too.
         counts: The training rows of each of those.
         unseen: The share of training rows whose category has no embedding.
@@ -64,6 +65,7 @@ class Feature:
     edges: list[float] = field(default_factory=list)
     median: float = 0.0
     categories: list[str | None] = field(default_factory=list)
+    spellings: list[str] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     unseen: float = 0.0

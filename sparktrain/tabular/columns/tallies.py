@@ -12,7 +12,7 @@ from sparktrain.data.schema import is_list
 from sparktrain.tabular.columns import nested
 from sparktrain.tabular.columns.cells import Cells, distinct, scalar_kind, simple
 from sparktrain.tabular.columns.counts import Counts, Moments
-from sparktrain.tabular.columns.formats import DAY, holds
+from sparktrain.tabular.columns.formats import DAY, holds, only
 from sparktrain.tabular.columns.forms import Forms
 
 # A column's name, and the fields and position that lead from it to a cell.
@@ -27,6 +27,7 @@ SEPARATOR = "\x1f"
 # Enough for bins. Whole numbers may be ids, which need more.
 _MOST_FRACTIONS = 2**15
 _NUMBERS_AT_ONCE = 2**22
+_ROWS_AT_ONCE = 2**16
 
 
 class Draws(NamedTuple):
@@ -107,7 +108,7 @@ class Tally:
             spellings, places = distinct(nested.within_limit(cells, array))
             text = cells.text(spellings)
             self.forms.add(text, np.bincount(places, minlength=len(text)))
-            self._add_text(text, places, draws)
+            self._add_text(only(spellings, holds(text.is_valid())), places, draws)
         elif self.kind == "category":
             self._add_text(*cells.categories(array, zone), draws)
         elif self.kind != "unsupported":
@@ -119,9 +120,15 @@ class Tally:
         self._cover(known)
         if self.counts.most > _MOST_FRACTIONS and (known != np.floor(known)).any():
             self.counts.most = _MOST_FRACTIONS
-        (rows,) = (is_known & (draws.levels >= self.counts.level)).nonzero()
-        # The sum turns -0.0 into 0.0.
-        self._count(pa.array(numbers[rows] + 0.0), np.arange(len(rows)), rows, draws)
+        # In pieces, so that the first ones raise the level and most later rows are skipped.
+        for start in range(0, len(numbers), _ROWS_AT_ONCE):
+            piece = slice(start, start + _ROWS_AT_ONCE)
+            rows = start + np.flatnonzero(
+                is_known[piece] & (draws.levels[piece] >= self.counts.level)
+            )
+            # The sum turns -0.0 into 0.0.
+            values, places = distinct(pa.array(numbers[rows] + 0.0))
+            self.counts.add(values, places, draws.levels[rows], Moments.of(draws.labels[rows]))
 
     def _cover(self, known: np.ndarray) -> None:
         self.filled += len(known)
