@@ -7,7 +7,8 @@ is upgraded. A test fails on a private name in any other module.
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from types import FunctionType
@@ -70,6 +71,17 @@ def put_off_compiler_import() -> None:
 def mark_stepped(optimizer: Any) -> None:
     """A scheduler warns if it steps before its optimizer has."""
     optimizer._opt_called = True
+
+
+@contextmanager
+def as_default_group(group: Any) -> Iterator[None]:
+    """`init_process_group` would register a backend, and replace `sys.excepthook`, for good."""
+    before = dist.GroupMember.WORLD
+    dist.GroupMember.WORLD = group
+    try:
+        yield
+    finally:
+        dist.GroupMember.WORLD = before
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> Any:

@@ -7,12 +7,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from sparktrain.core.config import by_head
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.steps import StepLoss
 from sparktrain.core.seeding import seed_of
 from sparktrain.data.row_order import check_masks_and_weights
 from sparktrain.data.shard import Shard
 from sparktrain.model.generators import all_seeded, reseeded
+from sparktrain.model.loss import gathering
+from sparktrain.model.loss.head import is_torch_loss
 from sparktrain.model.loss.objective import Objective
 from sparktrain.model.metrics.scoring import Scores
 from sparktrain.model.modes import Modes
@@ -41,7 +44,11 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
         scores = spec.validates and (bool(metrics) or spec.has_scores)
         is_tried = scores and not (config.train_collate or config.validation_step)
         trains = not (in_place or config.train_step or is_tried)
-        if not (scores or trains or training.plan.collate):
+        may_gather = not (
+            config.train_step or all(map(is_torch_loss, by_head(config.loss).values()))
+        )
+        gathering.check_options(spec.model, config.loss)
+        if not (scores or trains or may_gather or training.plan.collate):
             return
         # On a copy, because a layer may set itself up from the first batch that it sees.
         spec = spec if in_place else spec.copy()
@@ -50,6 +57,8 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
             check_masks_and_weights(training, config.batch_size, config.drop_last)
             if config.train_collate and spec.validates:
                 check_masks_and_weights(shard, config.batch_size)
+            if may_gather:
+                _refuse_gathering(spec, objective.device, training)
             if scores:
                 trial = objective if in_place else objective_for(spec, objective.device)
                 Scores(metrics).observe(trial, map(shard.batch, pieces))
@@ -85,6 +94,17 @@ def _try_training(
         batch = shard.batch(np.resize(piece, max(len(piece), spec.fewest_rows))).to(device)
         with torch.enable_grad():
             trial.loss(trial.output(batch), batch)
+
+
+def _refuse_gathering(spec: WorkerSpec, device: torch.device, shard: Shard) -> None:
+    trial = objective_for(replace(spec, plan=shard.plan), device)
+    modes = {module: module.training for module in trial.model.modules()}
+    Modes(trial.model).enter_training()
+    batch = shard.batch(np.arange(spec.fewest_rows) % shard.rows).to(device)
+    with trial.undone(), torch.no_grad():
+        gathering.check_calls(lambda: trial.loss(trial.output(batch), batch), batch.rows)
+    for module, is_training in modes.items():
+        module.training = is_training
 
 
 def objective_for(spec: WorkerSpec, device: torch.device) -> Objective:
