@@ -43,6 +43,11 @@ if TYPE_CHECKING:
     from sparktrain.model.hooks import Step as Step
     from sparktrain.model.hooks import TrainingListener as TrainingListener
     from sparktrain.model.loss.mean import Mean as Mean
+    from sparktrain.model.retrieval import top_k as top_k
+    from sparktrain.model.retrieval import top_k_metrics as top_k_metrics
+    from sparktrain.model.vocabulary import Vocabulary as Vocabulary
+    from sparktrain.spark.ids import encode_ids as encode_ids
+    from sparktrain.spark.ids import vocabulary_of as vocabulary_of
     from sparktrain.spark.inference import evaluate as evaluate
     from sparktrain.spark.inference import load_best as load_best
     from sparktrain.spark.inference import predict as predict
@@ -74,6 +79,9 @@ else:
             "driver.stopping.config": "EarlyStoppingConfig",
             "model.hooks": "Step TrainingListener",
             "model.loss.mean": "Mean",
+            "model.retrieval": "top_k top_k_metrics",
+            "model.vocabulary": "Vocabulary",
+            "spark.ids": "encode_ids vocabulary_of",
             "spark.inference": "evaluate load_best predict",
             "spark.trainer": "EarlyStoppingTrainer",
             "tabular.exported": "ExportedModel load_exported",

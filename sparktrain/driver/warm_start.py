@@ -20,6 +20,7 @@ from sparktrain.driver.state import FitState
 from sparktrain.model.copying import skeleton
 from sparktrain.model.inventory import FLAGS
 from sparktrain.model.loss.loss_parameters import is_of_loss
+from sparktrain.model.vocabulary import extended_tensors
 from sparktrain.model.weights import Tensors, weights_of
 from sparktrain.updates.embeddings import parameter_of
 from sparktrain.updates.optim.optimizers import Optimizers, has_modes
@@ -105,6 +106,7 @@ def first_state(
     """`fresh`, but for the weights and the optimizers' state. New rows are the model's own."""
     weights = _weights_for(model, earlier)
     own = skeleton.held_weights(model)
+    weights |= {name: own[name] for name in extended_tensors(model, weights)}
     grown = {name: len(weights[name]) for name in _grown(model, weights)}
     weights |= {name: torch.cat([weights[name], own[name][rows:]]) for name, rows in grown.items()}
     trained = {name: rows for name, rows in grown.items() if name not in fresh.frozen_names}
