@@ -27,11 +27,12 @@ from sparktrain.driver import continuing, data_checks, resume, validation_split,
 from sparktrain.driver.checkpoint import fingerprint
 from sparktrain.driver.checkpoint.store import Checkpoints
 from sparktrain.driver.fit_config import FitConfig
-from sparktrain.driver.listeners.progress_bar import showing_loading
+from sparktrain.driver.listeners.progress_bar import showing_wait
 from sparktrain.driver.loop import Ending, Loop, warn_of_discarded
 from sparktrain.driver.plan import TrainingPlan
 from sparktrain.driver.recognition import Recognition
 from sparktrain.driver.result import EarlyStoppingResult
+from sparktrain.driver.review import reviewed
 from sparktrain.driver.state import FitState
 from sparktrain.driver.stopping.conditions import Condition, Limit
 from sparktrain.driver.warm_start import Earlier, WarmStart
@@ -93,6 +94,7 @@ class Fit:
         self._loop: Loop | None = None
         self._run: Run | None = None
         self._loading_seconds = 0.0
+        self._review: object = None
         self._first_round = len((self._stored or self._state).history)
         self.result: EarlyStoppingResult | None = None
 
@@ -112,10 +114,11 @@ class Fit:
                 if self._checkpoints is not None:
                     held.enter_context(self._checkpoints.in_use())
                 began = perf_counter()
-                with showing_loading(self._listeners):
+                with showing_wait("loading rows", self._listeners):
                     engine = held.enter_context(self._loaded_engine(launcher, draw))
                 self._loading_seconds = perf_counter() - began
                 ending = self._train(engine, draw, flag)
+                self._review = reviewed(engine, self._fit_config, self._spec, self._state)
         except Exception as error:
             if (pruned := _pruning(error)) is not None:
                 self._complete((Reason.LISTENER, None), quietly=True)
@@ -260,6 +263,7 @@ class Fit:
             worker_timings=state.worker_timings,
             bytes_exchanged=state.counters.bytes_exchanged,
             loading_seconds=self._loading_seconds,
+            _review=self._review,
             _best=best_model,
             _last=last_model,
             _state=(loop.saved if loop else state).copy(),

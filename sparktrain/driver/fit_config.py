@@ -1,7 +1,7 @@
 """A trainer's arguments, checked against each other before any work starts."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -53,6 +53,9 @@ from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.worker.engine import Capabilities
 from sparktrain.worker.spec import WorkerSpec
 
+# As `st.evaluate`, on rows that it knows. The config must read the columns that the fit's does.
+Scorer = Callable[[nn.Module, TrainingConfig, Mapping[str, Any]], dict[str, Any]]
+
 
 class _UnfilledState(TorchFunctionMode):
     """Adagrad fills its state as it is built. Left unwritten, that takes no time and no memory."""
@@ -75,6 +78,8 @@ class FitConfig:
 
     model: nn.Module
     accept_changes = False
+    # Called at the end with the best model and a `Scorer` of the validation rows.
+    review: Callable[[Any, Scorer], object] | None = None
     _function: Callable[[], nn.Module] | None = None
 
     def __init__(

@@ -85,6 +85,7 @@ class EarlyStoppingResult:
     _state: "FitState"  # At the last snapshot, for `continue_from`.
     _best: TrainedModel | None = None
     _last: TrainedModel | None = None
+    _review: object = None
 
     @cached_property
     def best_weights(self) -> dict[str, Tensor]:
@@ -141,6 +142,11 @@ class EarlyStoppingResult:
 
     def _repr_html_(self) -> str:
         return as_html(type(self).__name__, _facts(self))
+
+
+def review_of(result: EarlyStoppingResult) -> object:
+    """What `FitConfig.review` returned. No part of the user's API."""
+    return result._review
 
 
 def duration(seconds: float) -> str:

@@ -14,7 +14,7 @@ from sparktrain.core.records import Progress, Run
 from sparktrain.driver.listeners.early_stopping import EarlyStoppingListener, never_stops
 from sparktrain.driver.result import EarlyStoppingResult, score_label, sentence
 
-_SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_BETWEEN_LINES = 8.0
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
 
@@ -28,16 +28,16 @@ def default_listener(progress: bool | None) -> EarlyStoppingListener | None:
 
 
 @contextmanager
-def showing_loading(listeners: Sequence[EarlyStoppingListener]) -> Iterator[None]:
-    """While the block loads the rows, the display among `listeners` shows for how long."""
+def showing_wait(what: str, listeners: Sequence[object]) -> Iterator[None]:
+    """The display among `listeners` shows what the block does, and for how long."""
     if any(isinstance(listener, ProgressBar) for listener in listeners):
         from tqdm.auto import tqdm
 
-        bar = tqdm(desc="loading rows", bar_format="{desc}: {elapsed}", leave=False)
+        bar = tqdm(desc=what, bar_format="{desc}: {elapsed}", leave=False)
         with bar, _repeating(lambda _: bar.refresh(), _SECONDS_BETWEEN_REDRAWS):
             yield
     elif any(isinstance(listener, ProgressLines) for listener in listeners):
-        with _repeating(partial(log.info, "loading rows: %.0f s so far"), _SECONDS_BETWEEN_LINES):
+        with _repeating(partial(log.info, "%s: %.0f s so far", what), _SECONDS_BETWEEN_LINES):
             yield
     else:
         yield
@@ -63,14 +63,17 @@ def _repeating(show: Callable[[float], object], seconds: float) -> Iterator[None
 
 
 class ProgressLines(EarlyStoppingListener):
-    """One line for each score or epoch, and one at the end."""
+    """One line for each score or epoch, one every few seconds between them, and one at the end."""
 
     def on_start(self, run: Run) -> None:
         self._score_name = score_label(run)
+        self._shown_at = time.monotonic()
 
     @never_stops
     def on_round(self, progress: Progress) -> None:
-        if progress.score is not None or progress.epoch_done:
+        is_due = time.monotonic() - self._shown_at > _SECONDS_BETWEEN_LINES
+        if progress.score is not None or progress.epoch_done or is_due:
+            self._shown_at = time.monotonic()
             standing = _standing(progress, self._score_name, progress.score)
             log.info("epoch %d, round %d: %s", progress.epoch, progress.round, standing)
 

@@ -67,6 +67,11 @@ class Columns:
         first, *inner = self._known_path(name)
         return None if inner else self._positions[id(first)]
 
+    def spelled(self, names: Sequence[str]) -> list[str]:
+        """As the DataFrame spells them. The path to a struct's field stays as it is."""
+        positions = ((name, self.position(name)) for name in names)
+        return [name if at is None else self._schema.fields[at].name for name, at in positions]
+
     @cached_property
     def _positions(self) -> dict[int, int]:
         return {id(field): index for index, field in enumerate(self._schema.fields)}
