@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from sparktrain.core.records import Run as Run
     from sparktrain.core.records import Score as Score
     from sparktrain.core.records import Update as Update
+    from sparktrain.core.samplers import BalancedSampler as BalancedSampler
+    from sparktrain.core.samplers import GroupSampler as GroupSampler
+    from sparktrain.core.samplers import LengthSampler as LengthSampler
     from sparktrain.data.batch import Batch as Batch
     from sparktrain.data.split import Split as Split
     from sparktrain.driver.listeners.early_stopping import (
@@ -67,6 +70,7 @@ else:
             "core.config": "Input TrainingConfig",
             "core.errors": "ConfigError DataError SparkTrainError TrainingError",
             "core.records": "STOP Progress Reason Run Score Update",
+            "core.samplers": "BalancedSampler GroupSampler LengthSampler",
             "data.batch": "Batch",
             "data.split": "Split",
             "driver.listeners.early_stopping": "EarlyStoppingListener",

@@ -11,6 +11,7 @@ from sparktrain.core import checks
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.settings import settings_of
 from sparktrain.core.records import Run
+from sparktrain.core.samplers import BalancedSampler, GroupSampler, LengthSampler, Sampler
 
 
 @dataclass(frozen=True, init=False)
@@ -138,6 +139,8 @@ class TrainingConfig:
             optimizers' steps. It may return a dict with "loss" and other scalars.
         validation_step: `(model, batch) -> dict`, called on the workers in eval mode. A value is
             one number a row, a scalar, or an `st.Mean`. Each key is reported, and may be the score.
+        sampler: Batches rows by group, by length or by class: a `GroupSampler`, a `LengthSampler`
+            or a `BalancedSampler`.
 
     Example:
         >>> config = st.TrainingConfig(
@@ -178,9 +181,11 @@ class TrainingConfig:
     train_collate: Collate | None = None
     train_step: Callable[[Any, Any, Any], Any] | None = None
     validation_step: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    sampler: Sampler | None = None
 
     def __post_init__(self) -> None:
         self._check_columns()
+        self._check_sampler()
         self._check_losses()
         self._check_optimizer()
         self._check_schedule()
@@ -235,6 +240,16 @@ class TrainingConfig:
             function = getattr(self, name)
             is_function = function is None or callable(function)
             checks.require(is_function, name, function, "a function of a dict of columns")
+
+    def _check_sampler(self) -> None:
+        is_known = isinstance(self.sampler, GroupSampler | LengthSampler | BalancedSampler | None)
+        wanted = "an st.GroupSampler, an st.LengthSampler or an st.BalancedSampler"
+        checks.require(is_known, "sampler", self.sampler, wanted)
+        if self.drop_last and isinstance(self.sampler, GroupSampler | LengthSampler):
+            raise ConfigError(
+                f"drop_last=True promises batches of one size, which {type(self.sampler).__name__} "
+                "does not make. Remove drop_last."
+            )
 
     def _check_losses(self) -> None:
         losses = by_head(self.loss)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparktrain.core.config import Key
 from sparktrain.core.errors import ConfigError, DataError
 from sparktrain.core.nested import to_device
-from sparktrain.data.schema import Field, ReadPlan
+from sparktrain.data.schema import SAMPLER_ROLES, Field, ReadPlan
 
 _SHOWN_COLUMNS = 20
 
@@ -23,6 +23,8 @@ class Batch:
         args, kwargs: The model is called as `model(*batch.args, **batch.kwargs)`.
         labels: A tensor, a dict of them, what `collate` returned, or None.
         weights: The rows' weights, if the config has `weight`.
+        groups: With a `GroupSampler`, each row's group, numbered from 0 within this batch. A
+            group's rows are adjacent.
     """
 
     rows: int
@@ -34,6 +36,7 @@ class Batch:
     padding: Tensor | None = None  # Of the last padded feature. Listeners may read it.
     feature_padding: dict[Key, Tensor] = field(default_factory=dict)  # By forward argument.
     mask_columns: dict[Key, Tensor] = field(default_factory=dict)  # label_masks without padding.
+    groups: Tensor | None = None
     _on_cpu: "Batch | None" = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -63,6 +66,10 @@ def assemble(plan: ReadPlan, rows: int, gathered: list[tuple[Any, Tensor | None]
     for plan_field, (values, mask) in zip(plan.fields, gathered, strict=True):
         role = plan_field.role
         key = plan_field.key
+        if role == "group":
+            batch.groups = values.unique_consecutive(return_inverse=True)[1]
+        if role in SAMPLER_ROLES:
+            continue
         if plan_field.for_collate:
             for_collate |= _by_column(plan_field, values)
         elif role == "label":

@@ -27,6 +27,11 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class Keys(Dense):
+    """A sampler's integer for each row. It places the row, and is no part of what the row is."""
+
+
+@dataclass(frozen=True)
 class Ragged:
     """Rows of varying length: row i is `values[ends[i - 1]:ends[i]]`."""
 
@@ -84,7 +89,7 @@ Column = Dense | Ragged | Sparse
 def subset(column: Column, rows: np.ndarray) -> Column:
     """These rows as a column of the same kind."""
     if isinstance(column, Dense):
-        return Dense(column.take(rows))
+        return type(column)(column.take(rows))
     starts, lengths = locate(column.ends, rows)
     positions = spans(starts, lengths)
     values = column.values.take(positions, axis=0)

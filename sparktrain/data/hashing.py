@@ -56,6 +56,14 @@ def field_hashes(parts: Sequence[Column | pa.Array]) -> np.ndarray:
     return mixed(sum(sums[1:], sums[0]))
 
 
+def byte_hashes(array: pa.Array) -> np.ndarray:
+    """Of strings or bytes without nulls, and without a Python object for each."""
+    array = array.cast(pa.large_binary())
+    _, offsets, content = array.buffers()
+    ends = np.frombuffer(offsets, np.int64)[array.offset : array.offset + len(array) + 1]
+    return _sequences(np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]], np.diff(ends))
+
+
 def _keys(positions: np.ndarray) -> np.ndarray:
     return mixed(positions.astype(np.uint64)) | np.uint64(1)
 

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain.core import watchdog
+from sparktrain.data.balancing import class_counts
+from sparktrain.data.batching import Window
 from sparktrain.data.decode import Arrays
 from sparktrain.data.schema import ReadPlan
 from sparktrain.data.shard import Decoded, Decoder, Shard, ShardWriter, row_count, rows_of
@@ -47,6 +50,8 @@ class Splitter:
     def __init__(self, plan: ReadPlan) -> None:
         self.summary = ShardSummary()
         self._seed = plan.split_seed
+        self._plan = plan
+        self._keys = ShardWriter(plan)  # Of the training rows, if there is a sampler.
         self._decoder = Decoder(plan, self.summary.shapes)
 
     def sides(self, share: float, arrays: Arrays) -> Iterator[Side]:
@@ -66,9 +71,25 @@ class Splitter:
                 side = Side(is_validation, len(chosen), rows_of(decoded, chosen), chosen)
                 yield self._entered(side, hashes.take(chosen, axis=1))
 
+    def finish(self) -> ShardSummary:
+        """`summary`, with what the driver must know to plan a sampler's epochs."""
+        plan = self._plan
+        shard = self._keys.finish()
+        if plan.batching is not None:
+            for start, stop in plan.batching.windows(shard.keys):
+                batches = plan.batching.batches(shard.keys[start:stop])
+                self.summary.windows.append(Window(start, stop, len(batches)))
+                shard.release()
+                watchdog.tick()
+        elif plan.sampler is not None:
+            self.summary.classes = class_counts(shard.keys, plan.sampler.column, shard.release)
+        return self.summary
+
     def _entered(self, side: Side, hashes: np.ndarray) -> Side:
         if not side.is_validation:
             self.summary.observe_order(hashes[-1])
+            if self._plan.sampler is not None:
+                self._keys.write(side.rows, side.decoded[-1:])
         table = self.summary.validation if side.is_validation else self.summary.training
         table.observe(side.rows, side.decoded, hashes)
         return side
@@ -89,4 +110,4 @@ def load_shards(
     if check:
         check(training)
         check(validation)
-    return Shards(training, validation, splitter.summary)
+    return Shards(training, validation, splitter.finish())

@@ -23,6 +23,7 @@ _BESIDE_COLLATE = {
     "weight": "weight=",
     "label_mask": "label_masks=",
     "feature_mask": "feature_masks=",
+    "group": "each row's group",
 }
 
 # Whatever has one value a row, by its path in the batch.

@@ -11,8 +11,14 @@ import torch
 from sparktrain.core import checks
 from sparktrain.core.config import Collate, Input, Key, Source, Sources, TrainingConfig
 from sparktrain.core.errors import ConfigError, DataError
+from sparktrain.core.samplers import GroupSampler, LengthSampler, Sampler
+from sparktrain.data.batching import Batching
 
-FieldRole = Literal["feature", "feature_mask", "label", "label_mask", "weight"]
+FieldRole = Literal[
+    "feature", "feature_mask", "label", "label_mask", "weight", "group", "length", "class"
+]
+# A plan's last field has one of these if it has a sampler.
+SAMPLER_ROLES = ("group", "length", "class")
 # Scalar columns of one type that travel as one array, because Spark's cost grows with the columns.
 Pack = tuple[str, ...]
 
@@ -64,6 +70,12 @@ class ReadPlan:
     seed: int
     earlier_seed: int | None = None  # That of a continued fit's validation rows.
     memory: int | None = None  # If set, a task keeps its rows off the disk, in so many bytes.
+    sampler: Sampler | None = None
+    batching: Batching | None = None  # If the sampler decides where batches end.
+
+    @property
+    def group_column(self) -> str | None:
+        return self.sampler.column if isinstance(self.sampler, GroupSampler) else None
 
     @property
     def split_seed(self) -> int:
@@ -101,6 +113,8 @@ class ReadSpec:
     collate: Collate | None = None
     shuffle: bool = True
     seed: int = 0
+    sampler: Sampler | None = None
+    batch_size: int = 1
 
     @staticmethod
     def of(config: TrainingConfig) -> "ReadSpec":
@@ -121,8 +135,13 @@ class ReadSpec:
                 else:
                     joined = len(spec.columns) > 1 or not isinstance(source, str | Input)
                     fields.append(_field(role, key, spec, joined, type_of, floats))
+        sampler = self.sampler
+        fields += [_sampler_field(sampler, type_of(sampler.column), fields)] if sampler else []
         types = {name: str(type_of(name)) for field in fields for name in field.source.columns}
-        return ReadPlan(tuple(fields), types, self.collate, self.shuffle, self.seed)
+        plan = ReadPlan(tuple(fields), types, self.collate, self.shuffle, self.seed)
+        if isinstance(sampler, GroupSampler | LengthSampler):
+            plan = replace(plan, batching=Batching(sampler, self.batch_size))
+        return replace(plan, sampler=sampler)
 
     def _by_role(self) -> dict[FieldRole, Sources | None]:
         masks = self.feature_masks
@@ -230,6 +249,26 @@ def _field(
             scalars.setdefault(type_of(name), []).append(name)
     packs = tuple(tuple(names) for names in scalars.values() if len(names) >= _SMALLEST_PACK)
     return replace(field, dtype=spec.dtype or _default_dtype(role, integers, floats), packs=packs)
+
+
+def _sampler_field(sampler: Sampler, kind: pa.DataType, fields: list[Field]) -> Field:
+    name = sampler.column
+    if not isinstance(sampler, LengthSampler):
+        if pa.types.is_nested(kind) or pa.types.is_null(kind):
+            raise DataError(
+                f"column {name!r} is {kind}, but {type(sampler).__name__} needs one value a row, "
+                "such as a number or a string. Pick one of its parts, or join them with concat_ws."
+            )
+        role: FieldRole = "group" if isinstance(sampler, GroupSampler) else "class"
+        return Field(role, None, Input(name), torch.int64)
+    if not is_list(kind) and not pa.types.is_integer(kind):
+        raise DataError(
+            f"column {name!r} is {kind}, but LengthSampler needs an integer column or an array. "
+            "Add a column of lengths, such as a count of tokens or F.length of a text."
+        )
+    # An array is as long as the model sees it, after its Input has filled and cut it.
+    readers = (f.source for f in fields if is_list(kind) and f.source.columns == (name,))
+    return Field("length", None, next(readers, Input(name)), torch.int64)
 
 
 def _default_dtype(role: FieldRole, integers: bool, floats: torch.dtype) -> torch.dtype:

@@ -1,7 +1,7 @@
 """One worker's rows, and the batches gathered from them."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from sparktrain.data import scratch
 from sparktrain.data.batch import Batch, assemble
+from sparktrain.data.batching import group_at
 from sparktrain.data.columns import SCAN_ELEMENTS, Column, Dense, Ragged, subset
 from sparktrain.data.decode import Arrays, FieldDecoder, Shapes, shaped
-from sparktrain.data.schema import Field, ReadPlan
+from sparktrain.data.keys import KeyDecoder, ids_of
+from sparktrain.data.schema import SAMPLER_ROLES, Field, ReadPlan
 from sparktrain.data.scratch import Objects
 
 Decoded = list[list[Column | pa.Array]]
@@ -34,6 +36,7 @@ class Shard:
     plan: ReadPlan
     rows: int = 0
     parts: list[list[Column | Objects]] = field(default_factory=list)
+    _read: int = field(default=0, repr=False, compare=False)
 
     @staticmethod
     def of(plan: ReadPlan, rows: int, decoded: Decoded) -> "Shard":
@@ -62,12 +65,34 @@ class Shard:
         mappings = (m for parts in self.parts for part in parts for m in scratch.mappings_of(part))
         return self.rows * size // max(size, sum(map(len, mappings)))
 
+    @property
+    def keys(self) -> np.ndarray:
+        """Those of the plan's sampler."""
+        if not self.rows:
+            return np.empty(0, np.int64)
+        (column,) = self.parts[-1]
+        assert isinstance(column, Dense)
+        return column.values
+
+    def cut(self, batch_size: int) -> Iterator[np.ndarray]:
+        """The rows of each batch to score or predict: in order, unless they go by length."""
+        if self.plan.batching is not None:
+            return self.plan.batching.in_order(self.keys)
+        starts = range(0, self.rows, batch_size)
+        return (np.arange(start, min(start + batch_size, self.rows)) for start in starts)
+
     def in_order(self, batch_size: int) -> Iterator[Batch]:
-        for start in range(0, self.rows, batch_size):
-            stop = min(start + batch_size, self.rows)
-            yield self.batch(np.arange(start, stop))
-            if stop == self.rows or stop % _ROWS_BETWEEN_RELEASES < batch_size:
-                self.release()
+        for rows in self.cut(batch_size):
+            yield self.batch(rows)
+            self.count_read(len(rows))
+        self.release()
+
+    def count_read(self, rows: int) -> None:
+        """Releases after some thousands."""
+        self._read += rows
+        if self._read >= _ROWS_BETWEEN_RELEASES:
+            self._read = 0
+            self.release()
 
     def release(self) -> None:
         """Let go of the pages that have been read."""
@@ -136,7 +161,12 @@ class Decoder:
     def __init__(self, plan: ReadPlan, shapes: Shapes | None = None) -> None:
         self._plan = plan
         self.shapes: Shapes = {} if shapes is None else shapes
-        self._fields = [FieldDecoder(plan_field, self.shapes) for plan_field in plan.fields]
+        self._fields = [
+            KeyDecoder(plan_field, plan.sampler)
+            if plan.sampler and plan_field.role in SAMPLER_ROLES
+            else FieldDecoder(plan_field, self.shapes)
+            for plan_field in plan.fields
+        ]
 
     def decode(self, arrays: Arrays) -> Decoded:
         return [decoder.decode(arrays) for decoder in self._fields]
@@ -174,6 +204,22 @@ class ShardWriter:
         if isinstance(part, pa.Array):
             return scratch.ObjectSpool(part, self._plan.memory)
         return scratch.NumberSpool(part, self._plan.memory)
+
+
+def with_whole_groups(plan: ReadPlan, pieces: Iterable[Arrays]) -> Iterator[Arrays]:
+    """The same rows, in pieces that part no group. A group's rows must be adjacent."""
+    if plan.sampler is None or (column := plan.group_column) is None:
+        yield from pieces
+        return
+    held: Arrays = {}
+    for piece in filter(row_count, pieces):
+        arrays = {k: pa.concat_arrays([held[k], v]) for k, v in piece.items()} if held else piece
+        ids = ids_of(plan.sampler, arrays[column])
+        if last := group_at(ids, len(ids) - 1).start:
+            yield {key: array[:last] for key, array in arrays.items()}
+        held = {key: array[last:] for key, array in arrays.items()}
+    if held:
+        yield held
 
 
 def rows_of(decoded: Decoded, rows: np.ndarray) -> Decoded:

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data import hashing
-from sparktrain.data.columns import Column
+from sparktrain.data.batching import Window
+from sparktrain.data.columns import Column, Keys
 from sparktrain.data.decode import Shapes, ragged_error
 from sparktrain.data.shard import Decoded
 from sparktrain.data.split import Draw, Method
@@ -21,7 +22,9 @@ _BYTE_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 def hashes_of(rows: int, decoded: Decoded) -> np.ndarray:
     """Shape [fields + 1, rows]: the hashes of each field, and last those of the whole rows."""
     fields = [hashing.field_hashes(parts) for parts in decoded]
-    return np.stack([*fields, hashing.chained(fields, rows)])
+    # A sampler's column comes last and is left out, so that it moves no row to the other side.
+    own = fields[:-1] if isinstance(decoded[-1][0], Keys) else fields
+    return np.stack([*fields, hashing.chained(own, rows)])
 
 
 @dataclass
@@ -97,6 +100,8 @@ class ShardSummary:
 
     Attributes:
         order: A checksum of the training rows with their positions.
+        windows: How a `GroupSampler` or a `LengthSampler` cuts the training rows.
+        classes: The training rows of each of a `BalancedSampler`'s classes.
         task_id: Spark's number for the attempt that read them from its shuffle, if one did.
     """
 
@@ -104,6 +109,8 @@ class ShardSummary:
     validation: TableSummary = field(default_factory=TableSummary)
     shapes: Shapes = field(default_factory=dict)
     order: int = 0
+    windows: list[Window] = field(default_factory=list)
+    classes: dict[int, int] = field(default_factory=dict)
     task_id: int | None = field(default=None, compare=False)
 
     def matches(self, other: "ShardSummary") -> bool:
@@ -135,7 +142,7 @@ def combined(shards: Sequence[ShardSummary]) -> ShardSummary:
 def _size_of(part: Column | pa.Array) -> int:
     """The same in whatever pieces the rows come, which Arrow's `nbytes` is not."""
     if not isinstance(part, pa.Array):
-        return part.values.nbytes
+        return 0 if isinstance(part, Keys) else part.values.nbytes
     if part.type in _BYTE_STRINGS:
         return pc.sum(pc.binary_length(part), min_count=0).as_py()
     if isinstance(part, pa.StructArray):

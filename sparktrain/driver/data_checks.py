@@ -72,7 +72,9 @@ def check_steps(sampler: SamplerConfig, sizes: Sequence[int]) -> None:
         )
 
 
-def single_row_advice(sampler: SamplerConfig, shards: Sequence[ShardSummary]) -> str | None:
+def single_row_advice(
+    sampler: SamplerConfig, shards: Sequence[ShardSummary], plan: ReadPlan
+) -> str | None:
     """Why the model's BatchNorm gets a batch of one row, if it does.
 
     This cannot be refused in advance: with several values a channel, as in images, one row is fine.
@@ -81,6 +83,11 @@ def single_row_advice(sampler: SamplerConfig, shards: Sequence[ShardSummary]) ->
     cause = "BatchNorm cannot train on one value a channel, and"
     if not sampler.avoid_single_row:
         return None
+    if plan.batching and (max_tokens := plan.batching.max_tokens):
+        return (
+            f"{cause} a batch of max_tokens={max_tokens:,} may have one row. Remove max_tokens, or "
+            "use LayerNorm or GroupNorm."
+        )
     if sampler.batch_size == sampler.accumulate:
         return f"{cause} batch_size is 1. Raise batch_size, or use LayerNorm or GroupNorm."
     if 1 in sizes:

@@ -198,7 +198,7 @@ class Fit:
             return loop.train()
         except TrainingError as error:
             advice = data_checks.single_row_advice(
-                fit_config.sampler(engine.capabilities), engine.shards
+                fit_config.sampler(engine.capabilities), engine.shards, self._spec.plan
             )
             # Only its words tell torch's error for such a batch from any other ValueError.
             if advice is None or "more than 1 value per channel" not in str(error.__cause__):

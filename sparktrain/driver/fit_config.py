@@ -171,6 +171,8 @@ class FitConfig:
         )
         mark_trainable(model, config.trainable)
         plan = replace(plan, collate=config.collate)
+        if plan.batching is not None and has_batch_norm(self.model):
+            plan = replace(plan, batching=replace(plan.batching, avoid_single_row=True))
         spec = WorkerSpec(model, config, plan, metrics, listeners, device, validates)
         # A worker in this process would otherwise bind the user's own loss.
         return spec.copy() if loss_parameters.is_bound(model, config.loss) else spec

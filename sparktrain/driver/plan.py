@@ -8,6 +8,7 @@ from itertools import count, islice
 from sparktrain.core.checks import name_of
 from sparktrain.core.log import log
 from sparktrain.core.records import Run
+from sparktrain.data.sampler import for_shards
 from sparktrain.data.summary import ShardSummary
 from sparktrain.driver.data_checks import check_steps
 from sparktrain.driver.fit_config import FitConfig
@@ -76,9 +77,9 @@ class TrainingPlan:
         self._engine = engine
         self._limits = [c for c in fit_config.stopping.conditions if isinstance(c, Limit)]
         self._rows = [shard.training.rows for shard in shards]
-        sampler = fit_config.sampler(engine)
+        sampler = for_shards(fit_config.sampler(engine), fit_config.config.sampler, shards)
         # The busiest worker's. One with fewer rows takes fewer steps in the epoch's last round.
-        self._epoch_steps = max(map(sampler.steps, self._rows))
+        self._epoch_steps = max(sampler.steps_of(*pair) for pair in enumerate(self._rows))
         check_steps(sampler, self._rows)
         optimizers = fit_config.optimizers()
         has_tables = bool(sparse_parameters(fit_config.model))
@@ -193,6 +194,7 @@ class TrainingPlan:
         sampling = (sampler.batch_size, sampler.window_rows, sampler.shuffle, sampler.seed)
         layout = [int(value) for value in (*sampling, strategy.local_steps, *self._rows)]
         layout += [-1] if sampler.drop_last else []
+        layout += [-1 - self._epoch_steps] if self._fit_config.config.sampler else []
         state.adopt_layout(layout, self._steps_per_epoch)
 
     def _describe(self, counters: Counters, validation_rows: int) -> Run:

@@ -25,9 +25,10 @@ from sparktrain.core.errors import TrainingError
 from sparktrain.core.log import log
 from sparktrain.data.parquet import Scan, Unreadable
 from sparktrain.data.row_order import check_masks_and_weights
-from sparktrain.data.shard import Decoder, Shard
+from sparktrain.data.schema import alias
+from sparktrain.data.shard import Arrays, Decoder, Shard, with_whole_groups
 from sparktrain.model.metrics.scoring import Scores
-from sparktrain.spark import private_apis, session, tasks
+from sparktrain.spark import adapters, private_apis, session, tasks
 from sparktrain.spark.broadcast import Broadcast, on_executor
 from sparktrain.spark.gathering import Reduction, gather
 from sparktrain.spark.rows.columns import Columns
@@ -149,6 +150,13 @@ def _predict(
 
 def score_frame(frame: DataFrame, spec: WorkerSpec, broadcast: Broadcast) -> Scores | None:
     """None if the DataFrame has no partitions."""
+    if name := spec.plan.group_column:
+        group = alias(spec.plan.packed_columns.index(name), name)
+        rows = Columns(frame).select(spec.plan.packed_columns)
+        # Without a number, Spark merges a small table's partitions and scores it in one task.
+        slots = adapters.of(frame.sparkSession).known_slots()
+        rows = rows.repartition(slots, group) if slots else rows.repartition(group)
+        return _scores(rows.sortWithinPartitions(group), broadcast, None)
     try:
         scan = scan_of(frame, spec.plan.columns)
         if not (count := len(scan.partitions)):
@@ -175,10 +183,11 @@ def _score_partition(
         batches = scan.read(tasks.context().partitionId(), spec.plan.packed_columns)
     decoder = Decoder(spec.plan)
 
-    def shard_of(batch: pa.RecordBatch) -> Shard:
-        shard = decoder.in_memory(arrays_of(batch, spec.plan))
+    def shard_of(arrays: Arrays) -> Shard:
+        shard = decoder.in_memory(arrays)
         check_masks_and_weights(shard, spec.config.batch_size)
         return shard
 
-    shards = map(shard_of, filter(len, batches))
+    pieces = (arrays_of(batch, spec.plan) for batch in filter(len, batches))
+    shards = map(shard_of, with_whole_groups(spec.plan, pieces))
     return score_shards(spec, objective_for(spec, device), shards, tasks.context().partitionId())

@@ -13,6 +13,7 @@ from sparktrain.core import checks
 from sparktrain.core.config import Sources, TrainingConfig, check_sources
 from sparktrain.core.errors import ConfigError, DataError
 from sparktrain.core.lightning.steps import StepLoss
+from sparktrain.core.samplers import BalancedSampler, LengthSampler
 from sparktrain.data.schema import Collate, ReadPlan, ReadSpec, column_names, float_type
 from sparktrain.driver.checkpoint import best
 from sparktrain.model.copying.building import Model, describe, is_function, private_copy_with
@@ -55,7 +56,8 @@ def predict(
     """Add the model's raw output to each row, lazily. Works on a streaming DataFrame too.
 
     Args:
-        config: Supplies the features, masks, `collate` and precision, and for `loss_col` the loss.
+        config: Supplies the features, masks, `collate` and precision, a `LengthSampler` if the
+            table has its column, and for `loss_col` the loss.
         features: As in `TrainingConfig`; replaces the config's.
         output_col: Gets the row's output as a flat array, or a struct of those for several
             outputs. An output whose labels are padded gets an array for each real step.
@@ -98,11 +100,13 @@ def predict(
     model, config = _private_model(model, weights, df, config)
     columns = Columns(df)
     table = _prediction_table(columns, config, features, loss_col is not None)
+    size = batch_size or (config.batch_size if config else _BATCH_SIZE)
+    table = replace(table, batch_size=size)
     prediction = Prediction(
         model,
         _plan(model, columns, table if config else replace(table, collate=collate), not forward),
         wanted,
-        batch_size or (config.batch_size if config else _BATCH_SIZE),
+        size,
         config.precision if config else None,
         _for_scoring(config) if config and loss_col else None,
         device,
@@ -158,6 +162,8 @@ def evaluate(
     check_metrics("metrics", named, config)
     model, config = _private_model(model, weights, df, config)
     calls_forward = not (isinstance(config.loss, StepLoss) or config.validation_step)
+    if isinstance(config.sampler, BalancedSampler):
+        config = replace(config, sampler=None)
     plan = _plan(model, Columns(df), ReadSpec.of(config), calls_forward)
     spec = WorkerSpec(model, _for_scoring(config), plan, named, (), device)
     broadcast = send(df.sparkSession, spec, {"the model": model, **vars(spec.config), **named})
@@ -235,6 +241,8 @@ def _prediction_table(
         assert features is not None
         return ReadSpec(features)
     table = replace(ReadSpec.of(config), features=features or config.features, weight=None)
+    if not (isinstance(table.sampler, LengthSampler) and table.sampler.column in columns):
+        table = replace(table, sampler=None)
     if with_loss:
         return table
     # collate may use the labels, so it gets them where the table has them.

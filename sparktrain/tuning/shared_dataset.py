@@ -168,6 +168,8 @@ def _hash_alike(first: ReadPlan, second: ReadPlan) -> bool:
 def _difference(load: _Load, plan: ReadPlan, cluster: Cluster) -> str:
     if plan.fields != load.plan.fields:
         return "other columns, or reads them another way"
+    if plan.batching != load.plan.batching:
+        return "a sampler that cuts other batches"
     if (plan.seed, plan.shuffle) != (load.plan.seed, load.plan.shuffle):
         return "another seed= or shuffle=, which order the rows"
     return "another Cluster" if cluster != load.cluster else ""

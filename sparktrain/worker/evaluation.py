@@ -11,6 +11,7 @@ from sparktrain.core.config import by_head
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.steps import StepLoss
 from sparktrain.core.seeding import seed_of
+from sparktrain.data.batching import group_at
 from sparktrain.data.row_order import check_masks_and_weights
 from sparktrain.data.shard import Shard
 from sparktrain.model.generators import all_seeded, reseeded
@@ -31,11 +32,10 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
 
     Changes nothing, unless `in_place`, which saves a copy of a model that will not be trained.
     """
-    first = range(min(shard.rows, spec.config.batch_size, TRIAL_ROWS))
-    if first:
-        shard.check_batch_size(spec.config.batch_size)
-        rows = np.array(list(dict.fromkeys([*shard.extreme_label_rows(), *first])))
-        pieces = np.array_split(rows, math.ceil(len(rows) / spec.config.batch_size))
+    if shard.rows:
+        batching = shard.plan.batching
+        shard.check_batch_size(1 if batching and batching.max_tokens else spec.config.batch_size)
+        pieces = _trial_batches(shard, spec.config.batch_size)
         config = spec.config
         training = replace(shard, plan=spec.training_plan)
         # A step of the user's own needs neither `forward` nor a loss, unless they are scored.
@@ -66,6 +66,21 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
                 _try_training(spec, objective.device, training, pieces)
 
         _with_generators_kept(spec, [shard.plan.collate, training.plan.collate], run)
+
+
+def _trial_batches(shard: Shard, batch_size: int) -> list[np.ndarray]:
+    """The rows of a few small batches, such as training could come to."""
+    extreme = shard.extreme_label_rows()
+    if shard.plan.group_column:
+        # These rows may be a piece of a shard, which has cut its first and last groups.
+        second = min(group_at(shard.keys, 0).stop, shard.rows - 1)
+        groups = dict.fromkeys(group_at(shard.keys, row) for row in [*extreme, second])
+        return [np.arange(g.start, g.stop) for g in groups if g.start and g.stop < shard.rows]
+    first = range(min(shard.rows, batch_size, TRIAL_ROWS))
+    rows = np.array(list(dict.fromkeys([*extreme, *first])))
+    if shard.plan.batching is not None:
+        return [rows[part] for part in shard.plan.batching.batches(shard.keys[rows])]
+    return np.array_split(rows, math.ceil(len(rows) / batch_size))
 
 
 def _with_generators_kept(spec: WorkerSpec, holders: list[object], run: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ import torch
 from sparktrain.core.devices import CPU
 from sparktrain.core.records import Position
 from sparktrain.core.seeding import global_generators
+from sparktrain.data.keys import ids_of
 from sparktrain.data.loading import Piece, load_shards
 from sparktrain.data.sampler import generator
 from sparktrain.data.schema import ReadPlan
@@ -126,11 +127,22 @@ class LocalLauncher:
 def _pieces(
     plan: ReadPlan, tables: Sequence[pa.Table], rank: int, workers: int
 ) -> Iterator[tuple[bool, Arrays]]:
-    """Unshuffled, row i goes to worker i mod n, as on Spark."""
     for is_validation, table in enumerate(tables):
+        part = table.select(plan.columns).take(_dealt(plan, table, rank, workers))
+        for batch in part.to_batches(_PIECE_ROWS) if len(part) else ():
+            yield bool(is_validation), dict(zip(part.column_names, batch.columns, strict=True))
+
+
+def _dealt(plan: ReadPlan, table: pa.Table, rank: int, workers: int) -> np.ndarray:
+    """A rank's rows. Unshuffled, row or group i goes to worker i mod n, as on Spark."""
+    if plan.sampler is None or plan.group_column is None or not len(table):
         rows = np.arange(len(table))
         if plan.shuffle:
             generator(plan.seed).shuffle(rows)
-        part = table.select(plan.columns).take(rows[rank::workers])
-        for batch in part.to_batches(_PIECE_ROWS) if len(part) else ():
-            yield bool(is_validation), dict(zip(part.column_names, batch.columns, strict=True))
+        return rows[rank::workers]
+    ids = ids_of(plan.sampler, table[plan.group_column].combine_chunks())
+    groups = pa.array(ids).dictionary_encode().indices.to_numpy()
+    if plan.shuffle:
+        groups = generator(plan.seed).permutation(groups.max() + 1)[groups]
+    rows = groups.argsort(kind="stable")
+    return rows[groups[rows] % workers == rank]

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -147,13 +147,15 @@ class Predictor:
         size = self._fixed_rows or self._prediction.batch_size
         check_row_order(shard, size, "each prediction")
         self._lengths = row_lengths(shard, shard.rows) if shard.plan.collate else []
+        if self._fixed_rows:
+            shard = replace(shard, plan=replace(shard.plan, batching=None))
+        batches = list(shard.cut(size))
         with self._objective.evaluating() if self._objective else nullcontext():
-            pieces = [
-                piece
-                for start in range(0, shard.rows, size)
-                for piece in self._batch(shard, np.arange(start, min(start + size, shard.rows)))
-            ]
-        return _joined(pieces)
+            columns = _joined([piece for rows in batches for piece in self._batch(shard, rows)])
+        if shard.plan.batching is None:
+            return columns
+        places = np.concatenate(batches).argsort()
+        return [column.take(places) for column in columns]
 
     def _part(self, arrays: Arrays, rows: np.ndarray) -> list[Piece]:
         """Of these adjacent rows alone, so that a bad row's shape is not held against others."""

@@ -56,6 +56,8 @@ class WorkerSpec:
     @property
     def fewest_rows(self) -> int:
         """Batch normalisation refuses a single row, and drop_last promises whole batches."""
+        if self.plan.batching and self.plan.batching.max_tokens:
+            return 1  # Two of the longest row might not fit in memory.
         size = self.config.batch_size
         return size if self.config.drop_last else min(2, size)
 

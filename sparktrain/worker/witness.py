@@ -95,6 +95,8 @@ def take(subject: Subject) -> Witness:
     hashes = hashes_of(count, decoded)[-1].tolist()
     chosen = [hashes[row] for row in dict.fromkeys([*first.extreme_label_rows(), *range(count)])]
     together = chosen[: min(_ROWS_TOGETHER, subject.spec.config.batch_size)]
+    if (batching := subject.spec.plan.batching) and batching.max_tokens:
+        together = together[: batching.max_tokens // max(1, first.keys.max())]
     batches = dict.fromkeys([tuple(together), *((row,) for row in chosen[:_ROWS_ALONE])])
     wanted = [Reading(rows, training, ()) for training in (False, True) for rows in batches]
     found = _read(subject, first, hashes, wanted)

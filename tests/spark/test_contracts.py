@@ -20,6 +20,8 @@ ON_WORKERS = [("local", "resident"), ("local", "jobs"), ("local", "rounds"), ("c
 EVERYWHERE = [("local", "local"), *ON_WORKERS]
 # In make test, the test of a recovery runs this row.
 MARKS = {"model state, gradients": pytest.mark.long}
+# All samplers reach the engines the same way, and only groups change how the rows are dealt.
+MARKS |= dict.fromkeys(["sampler by lengths", "sampler by classes"], pytest.mark.long)
 
 
 def on(places):

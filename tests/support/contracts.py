@@ -12,7 +12,7 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.driver.simulation import simulate
-from tests.support import blobs, embeddings, gan, stateful
+from tests.support import blobs, embeddings, gan, sampled, stateful
 
 Strategy = st.UpdatesStrategy
 
@@ -195,7 +195,13 @@ def with_tables(strategy):
     )
 
 
+def with_sampler(model, config, table):
+    """Workers with unequal numbers of steps, and rounds that begin within an epoch."""
+    return Contract(model, replace(config, shuffle=False), Strategy(local_steps=3), [table, table])
+
+
 CONTRACTS = {
+    **{f"sampler by {name}": with_sampler(*fit) for name, fit in sampled.FITS.items()},
     **STRATEGIES,
     **STEPS,
     "model state, deltas": with_model_state(Strategy(local_steps=1)),

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from functools import partial
 from numbers import Integral, Real
+from typing import get_args
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -14,7 +15,7 @@ from torch.jit import ScriptModule
 from sparktrain.core import checks
 from sparktrain.core.checks import without_addresses
 from sparktrain.core.config import Input, TrainingConfig, by_head
-from sparktrain.data.schema import ReadPlan
+from sparktrain.data.schema import FieldRole, ReadPlan
 from sparktrain.data.summary import ShardSummary, TableSummary, union
 from sparktrain.driver.state import FitState
 from sparktrain.driver.stopping.config import (
@@ -42,7 +43,7 @@ _CONFIG = (
 _INPUT = ("columns", "shape", "fill", "pad", "max_length", "mask")
 _BUILT = "frozen weights from a function"
 # By their first word: the subjects that hold nothing of a user's object, and those that name code.
-_PUBLIC = ("tensor", "layer", "column", "feature", "feature_mask", "label", "label_mask", "weight")
+_PUBLIC = ("tensor", "layer", "column", "sampler", *get_args(FieldRole))
 _CODE = ("layer", "loss", "collate", "train_collate", "train_step", "validation_step")
 _NAME = re.compile(r"[\w<>@/.]+")
 _CALLED = re.compile(r"[\w<>]+(?=[(\[{])")

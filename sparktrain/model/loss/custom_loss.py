@@ -27,6 +27,8 @@ from sparktrain.model.loss.weighing import LossWatcher
 from sparktrain.model.undo import undone
 
 Forms = dict[str, Callable[[], Tensor]]
+# The parameter by which a loss asks for `Batch.groups`.
+_GROUPS = "groups"
 
 
 def modules_of(loss: Any) -> list[nn.Module]:
@@ -63,12 +65,15 @@ class CustomLoss:
     ) -> None:
         self._loss = loss
         self._unreduced = unreduced
+        self._has_reduction = hasattr(loss, "reduction") and unreduced is not loss
         self._labels = labels
         self._name = name
         fields = [f for f in plan.fields if f.role == "label" and name in (None, f.key)]
         self._keeps_type = plan.collate is not None or any(f.source.dtype for f in fields)
         self._pads = {f.key: f.source.pad for f in fields if f.source.pad is not None}
-        self._arguments = _required_arguments(loss)
+        takes_groups = plan.group_column is not None and _GROUPS in _parameters_of(loss)
+        self._without_groups = (loss, unreduced) if takes_groups else None
+        self._arguments = _required_arguments(loss, given=_GROUPS if takes_groups else None)
         self._form: str | None = None
         self._form_is_sure = False
         # Whether it reduces padded labels itself, as a CTC loss does. None until that is tried.
@@ -83,9 +88,17 @@ class CustomLoss:
         by_element: bool,
         thorough: bool,
     ) -> Tensor | Mean:
+        if self._without_groups is not None:
+            bound = (partial(loss, groups=batch.groups) for loss in self._without_groups)
+            self._loss, self._unreduced = bound
         if labels is None:
             loss = self._unreduced if by_element else self._loss
             return watcher.watch(lambda: self._without_labels(loss, output), batch.rows)
+        if self._arguments > 2 and _GROUPS in _parameters_of(self._loss) and batch.groups is None:
+            raise ConfigError(
+                "the loss takes `groups`, which only a fit or evaluate with a GroupSampler has. "
+                "Give TrainingConfig(sampler=st.GroupSampler(column)), and no loss_col to predict."
+            )
         if self._arguments > 2:
             raise ConfigError(
                 f"the loss needs {self._arguments} arguments, but it is called with the output and "
@@ -169,7 +182,7 @@ class CustomLoss:
                 trials = self._trials(outputs, self._forms(outputs, given, thorough)).values()
                 if any(trial.is_by_element for trial in trials):
                     return False
-            if hasattr(self._loss, "reduction") and self._unreduced is not self._loss:
+            if self._has_reduction:
                 return False
             labels = self._in_form(output, labels, thorough)
             longer = _padded_further(labels, next(iter(self._pads.values())))
@@ -204,11 +217,15 @@ def _padded_further(labels: Tensor, pad: float) -> Tensor:
     )
 
 
-def _required_arguments(loss: Any) -> int:
+def _parameters_of(loss: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = signature_of(loss).parameters.values()
+        return signature_of(loss).parameters
     except (TypeError, ValueError):  # Built-in functions have no signature.
-        return 2
+        return {"args": inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)}
+
+
+def _required_arguments(loss: Any, given: str | None) -> int:
+    parameters = [p for name, p in _parameters_of(loss).items() if name != given]
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     if any(p.kind == p.VAR_POSITIONAL for p in parameters):
         return 2

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sparktrain.core import watchdog
 from sparktrain.core.errors import RowsChanged
 from sparktrain.data.loading import Splitter
-from sparktrain.data.sampler import EpochOrder, SamplerConfig
+from sparktrain.data.sampler import SamplerConfig
 from sparktrain.data.summary import ShardSummary
 from sparktrain.net import pickling
 from sparktrain.spark import tasks
@@ -45,7 +45,7 @@ def pack(
                     with watchdog.waiting():
                         yield tasks.chunk(rank, block, _packed(rows))
                 del spec, check, pieces
-        outcome = replace(splitter.summary, task_id=tasks.context().taskAttemptId())
+        outcome = replace(splitter.finish(), task_id=tasks.context().taskAttemptId())
     except CAUGHT as error:
         outcome = Failure.of(error, rank)
     tasks.drain(batches)
@@ -96,8 +96,7 @@ def round_filter(
     round_spec: RoundSpec, sampler: SamplerConfig, sizes: Sequence[int], block_rows: int
 ) -> str:
     """An SQL condition for the blocks of a round. Spark skips cached data by ranges, not sets."""
-    epochs = (EpochOrder(sampler, rows, round_spec.epoch, rank=0) for rows in set(sizes))
-    wanted = [epoch.blocks_of(round_spec.steps, block_rows) for epoch in epochs]
+    wanted = sampler.blocks_of(sizes, round_spec.epoch, round_spec.steps, block_rows)
     blocks = np.unique(np.concatenate([np.array([SUMMARY]), *wanted]))
     runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)
     return " OR ".join(f"(part >= {run[0]} AND part <= {run[-1]})" for run in runs)

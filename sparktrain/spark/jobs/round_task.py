@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparktrain.data.sampler import Blocks, ShardLoader
-from sparktrain.data.shard import Decoder, ShardWriter
+from sparktrain.data.shard import Decoder, ShardWriter, with_whole_groups
 from sparktrain.data.summary import ShardSummary
 from sparktrain.model.hooks import moved_step
 from sparktrain.model.metrics.scoring import Scores
@@ -134,7 +134,8 @@ def score(
     )
     objective = objective_for(spec, device)
     objective.move_to(position, rank, len(shards))
-    scores = score_shards(spec, objective, map(decoder.in_memory, pieces), rank)
+    held_out = map(decoder.in_memory, with_whole_groups(spec.plan, pieces))
+    scores = score_shards(spec, objective, held_out, rank)
     return scores, [perf_counter() - began]
 
 

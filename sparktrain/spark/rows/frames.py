@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,10 @@ from pyspark.sql.types import BooleanType
 
 from sparktrain.core import checks
 from sparktrain.core.cluster import Cluster
-from sparktrain.core.errors import DataError
+from sparktrain.core.errors import ConfigError, DataError
 from sparktrain.data.loading import Splitter
 from sparktrain.data.parquet import Scan, Unreadable
-from sparktrain.data.schema import ReadPlan, alias, kind_of
+from sparktrain.data.schema import SAMPLER_ROLES, ReadPlan, alias, kind_of
 from sparktrain.data.scratch import BatchSpool
 from sparktrain.data.shard import Arrays, Decoder, Shard
 from sparktrain.data.shuffle import check_flags
@@ -62,7 +63,7 @@ class SplitFrames:
             _check_flag(self._columns, validation)
             self.flag = validation
         elif isinstance(validation, Split | bool | int | float):
-            split = _as_split(validation)
+            split = _of_whole_groups(_as_split(validation), plan.group_column)
             self._is_small = _looks_small(frame)
             method = first_method(split, self._is_small)
             self.draw = Draw(
@@ -98,6 +99,8 @@ class SplitFrames:
         """The Parquet files behind each of `frames`, or why only Spark can read them."""
         if self.draw and self.draw.method == Method.KEY:
             return Unreadable(f"Spark works out the sides of {self.draw.split}")
+        if self.plan.group_column:
+            return Unreadable("a group's rows must come together")
         names = [*self.plan.columns, *filter(None, [self.flag])]
         try:
             scans = [scan_of(frame, names) for frame in self.frames]
@@ -129,7 +132,18 @@ class SplitFrames:
             values = F.expr(self._hash(5, fractions.identity_of(self._columns, self.plan).row))
             rows = rows.repartition(workers, values).sortWithinPartitions(values, "held_out")
             rows = rows.withColumn("row_id", F.monotonically_increasing_id())
-        if self.plan.shuffle:
+        within: list[str] = []
+        if name := self.plan.group_column:
+            group = alias(self.plan.packed_columns.index(name), name)
+            within = [group, "row_id"]
+            if self.plan.shuffle:
+                rank = f"pmod({self._hash(1, group)}, {workers})"
+                order = f"shiftrightunsigned({self._hash(2, group)}, 1)"
+            else:
+                rows = _with_group_numbers(rows, group)
+                rank = f"group_number % {workers}"
+                order = "group_number"
+        elif self.plan.shuffle:
             # `ranks_of` and `sort_keys` of data/shuffle.py must give the same.
             turn = f"{ROW_INDEX} % {workers}"
             rank = f"({turn} + pmod({self._hash(1, f'row_id - {turn}')}, {workers})) % {workers}"
@@ -142,7 +156,8 @@ class SplitFrames:
             order = "row_id"
         # Rows arrive from a shuffle in no fixed order. One key lets Spark sort them by radix.
         key = F.expr(f"{order} | if(held_out, 0L, shiftleft(1L, 63))")
-        rows = repartition_exactly(rows, workers, rank).sortWithinPartitions(key).drop("row_id")
+        rows = repartition_exactly(rows, workers, rank).sortWithinPartitions(key, *within)
+        rows = rows.drop("row_id", "group_number")
         if draw and draw.method == Method.HASH:
             return rows.withColumn("held_out", F.lit(draw.split.fraction))
         return rows
@@ -196,10 +211,30 @@ def _as_split(validation: Split | float) -> Split:
     return Split(validation)
 
 
+def _of_whole_groups(split: Split, group: str | None) -> Split:
+    if group is None or key_column(split):
+        return split
+    if split.copies:
+        raise ConfigError(
+            f"{split} would cut through the groups of GroupSampler({group!r}). Leave copies= out, "
+            "and whole groups are held out."
+        )
+    return replace(split, group=group)
+
+
+def _with_group_numbers(rows: DataFrame, group: str) -> DataFrame:
+    """Each side's groups count from 0, in the order in which they first appear."""
+    first = f"min(row_id) OVER (PARTITION BY held_out, {group})"
+    number = "dense_rank() OVER (PARTITION BY held_out ORDER BY group_number) - 1L"
+    return rows.withColumn("group_number", F.expr(first)).withColumn("group_number", F.expr(number))
+
+
 def _digest_of_columns(plan: ReadPlan) -> str:
     """Of all that a row's hash depends on, but for the values and the seed."""
-    fields = [(f.role, f.source, f.dtype, f.joined, f.for_collate) for f in plan.fields]
-    types = [kind.replace(" not null", "") for kind in plan.types.values()]
+    hashed = [field for field in plan.fields if field.role not in SAMPLER_ROLES]
+    fields = [(f.role, f.source, f.dtype, f.joined, f.for_collate) for f in hashed]
+    names = dict.fromkeys(name for field in hashed for name in field.source.columns)
+    types = [plan.types[name].replace(" not null", "") for name in names]
     return hashlib.sha256(repr((fields, types)).encode()).hexdigest()
 
 
@@ -248,7 +283,9 @@ def arrays_of(batch: pa.RecordBatch, plan: ReadPlan) -> Arrays:
 
 
 def head_of(batch: pa.RecordBatch, plan: ReadPlan) -> Shard | None:
-    """A few rows to try the model on. None where only later rows can tell an array's length."""
+    """A few rows to try the model on. None if an array's length or a group needs later rows."""
+    if plan.group_column:
+        return None
     arrays = arrays_of(head := batch.slice(0, HEAD_ROWS), plan)
     if len(head) and all(array.null_count < len(head) for array in arrays.values()):
         return Decoder(plan).in_memory(arrays)

@@ -1,6 +1,7 @@
 """The rows that one fit's fraction holds out, as a column for fits that read other columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -36,7 +37,7 @@ def with_held_out(
     kept = rows.schema.fields[-len(names) :]
     if method == Method.HASH:
         # Without the user's functions, which decoding does not need.
-        bare = ReadPlan(plan.fields, plan.types, None, plan.shuffle, plan.seed)
+        bare = replace(plan, collate=None)
         schema = StructType([*kept, StructField("held_out", BooleanType())])
         flagged = rows.mapInArrow(on_executor(_flag, bare, draw.split.fraction), schema)
     else:
