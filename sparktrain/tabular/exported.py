@@ -1,8 +1,9 @@
 """A fitted tabular model as two files, and scoring a pandas frame with them, without a JVM."""
 
+import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -17,14 +18,20 @@ from sparktrain.core.errors import ConfigError
 from sparktrain.core.seeding import seeded_torch
 from sparktrain.core.storage.directory import Directory
 from sparktrain.driver.checkpoint import encoding
+from sparktrain.tabular import onnx_model
 from sparktrain.tabular import schema as stored
-from sparktrain.tabular.drift import warn_of_drift
+from sparktrain.tabular.columns.drift import warn_of_drift
+from sparktrain.tabular.columns.frames import to_arrow
+from sparktrain.tabular.columns.schema import from_dict, to_dict
+from sparktrain.tabular.learning.architecture import Architecture as NewArchitecture
+from sparktrain.tabular.learning.network import TabularNetwork as NewNetwork
 from sparktrain.tabular.network import TabularNetwork
-from sparktrain.tabular.pandas_encoding import PandasEncoder
+from sparktrain.tabular.predictor import Predictor
 from sparktrain.tabular.schema import Architecture, TableSchema
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+ONNX = "model.onnx"
 
 # Activations of one batch, at about which a CPU's cache still helps.
 _NUMBERS_AT_ONCE = 2**20
@@ -74,6 +81,31 @@ def _built(
     return network.eval()
 
 
+def files(
+    predictor: Predictor, onnx: bool = False, names: Mapping[str, str] | None = None
+) -> dict[str, bytes]:
+    """`names` are those of ONNX's outputs, where they differ from the usual ones."""
+    graph = {ONNX: onnx_model.of(predictor, names).SerializeToString()} if onnx else {}
+    described = to_dict(predictor.schema) | {
+        "architecture": vars(predictor.network.architecture),
+        "thresholds": predictor.thresholds,
+        "lenient": predictor.encoder.lenient,
+    }
+    return graph | {
+        DESCRIPTION: json.dumps(described, allow_nan=False).encode(),
+        WEIGHTS: encoding.encode_tensors(predictor.network.state_dict(), {"format": "pt"}),
+    }
+
+
+def of_files(content: Mapping[str, bytes]) -> Predictor:
+    described = json.loads(content[DESCRIPTION])
+    schema = from_dict(described)
+    with seeded_torch(0):
+        network = NewNetwork(schema, NewArchitecture(**described["architecture"]))
+    network.load_state_dict(encoding.decode_tensors(content[WEIGHTS]))
+    return Predictor(network.eval(), described["thresholds"], described["lenient"], schema)
+
+
 class ExportedModel:
     """A tabular model that scores pandas frames. `load_exported` gives one.
 
@@ -82,40 +114,28 @@ class ExportedModel:
         classes: The label's values, in the order of `probability`. Empty for regression.
     """
 
-    def __init__(self, _fitted: Fitted, _thresholds: Sequence[float] | None, _lenient: bool):
-        self.columns = [feature.name for feature in _fitted.schema.features]
-        self.classes = list(_fitted.schema.label.classes)
-        self._schema = _fitted.schema
-        self._network = _fitted.in_float64
-        self._batch_size = _fitted.batch_size
-        self._encoder = PandasEncoder(_fitted.schema, _lenient)
-        self._thresholds = np.array(_thresholds or 1.0)
+    def __init__(self, _predictor: Predictor) -> None:
+        label = _predictor.schema.label
+        self.columns = _predictor.columns
+        self.classes = list(label.classes)
+        self._predictor = _predictor
         kind = object if any(isinstance(value, str) for value in self.classes) else None
-        self._predictions = np.array(_fitted.schema.label.predictions, kind)
+        self._predictions = np.array(label.predictions, kind)
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """`prediction` for each row, and for classes an array `probability`, as `transform` gives.
+        """`prediction` for each row, and any array `probability` or `quantiles`, as `transform`.
 
         The result has the index of `frame`, and none of its columns.
         """
         checks.require(isinstance(frame, pd.DataFrame), "frame", frame, "a pandas DataFrame")
-        arguments = self._encoder.encode(frame)
-        warn_of_drift(self._schema, arguments, f"the {len(frame):,} rows")
-        if "vectors" in arguments:
-            arguments["vectors"] = np.nan_to_num(arguments["vectors"].astype(np.float32))
-        outputs = torch.empty(len(frame), len(self.classes) or 1, dtype=torch.float64)
-        for start in range(0, len(frame), self._batch_size):
-            rows = slice(start, start + self._batch_size)
-            batch = {name: torch.from_numpy(values[rows]) for name, values in arguments.items()}
-            with torch.inference_mode():
-                outputs[rows] = self._network(**batch)
-        if not self.classes:
-            values = outputs.numpy()[:, 0] + self._schema.label.mean
-            return pd.DataFrame({"prediction": values}, frame.index)
-        probabilities = outputs.softmax(dim=1).numpy()
-        with np.errstate(divide="ignore", invalid="ignore"):
-            best = np.nanargmax(probabilities / self._thresholds, axis=1)
-        columns = {"prediction": self._predictions[best], "probability": list(probabilities)}
+        predictor = self._predictor
+        arguments = predictor.encode(to_arrow(frame, self.columns, predictor.schema))
+        warn_of_drift(predictor.schema, arguments, f"the {len(frame):,} rows")
+        found = predictor.predict(arguments)
+        if self.classes:
+            found["prediction"] = self._predictions[found["prediction"]]
+            del found["rawPrediction"]
+        columns = {name: each if each.ndim == 1 else list(each) for name, each in found.items()}
         return pd.DataFrame(columns, frame.index)
 
 
@@ -127,8 +147,7 @@ def load_exported(path: str | os.PathLike[str]) -> ExportedModel:
     directory = _directory(path)
     try:
         read = {name: directory.read(name) for name in (DESCRIPTION, WEIGHTS)}
-        fitted, settings = Fitted.of_files({n: c for n, c in read.items() if c is not None})
-        return ExportedModel(fitted, settings["thresholds"], settings["lenient"])
+        return ExportedModel(of_files({n: c for n, c in read.items() if c is not None}))
     except ConfigError:
         raise
     except (ValueError, LookupError, TypeError, RuntimeError, SafetensorError) as error:
@@ -147,10 +166,13 @@ def _directory(path: str | os.PathLike[str]) -> Directory:
     return directory_to_read(path)
 
 
-def write(directory: Directory, files: Mapping[str, bytes], overwrite: bool) -> None:
-    if not overwrite and directory.listing().keys() & files.keys():
+def write(directory: Directory, content: Mapping[str, bytes], overwrite: bool) -> None:
+    if not overwrite and directory.listing().keys() & {DESCRIPTION, WEIGHTS, ONNX}:
         raise ConfigError(f"{directory} is taken. Give another directory, or overwrite=True.")
     # Without it, a reader cannot pair one model's weights with another's description.
     directory.delete(DESCRIPTION)
-    directory.write(WEIGHTS, lambda: [files[WEIGHTS]])
-    directory.write(DESCRIPTION, lambda: [files[DESCRIPTION]])
+    directory.delete(ONNX)
+    if ONNX in content:
+        directory.write(ONNX, lambda: [content[ONNX]])
+    directory.write(WEIGHTS, lambda: [content[WEIGHTS]])
+    directory.write(DESCRIPTION, lambda: [content[DESCRIPTION]])

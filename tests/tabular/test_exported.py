@@ -74,7 +74,8 @@ def test_a_changed_input_is_warned_of_and_a_bad_one_refused(caplog):
     model.predict(NEW)
     assert not caplog.records
     model.predict(NEW.assign(plan="gold", pair=None, joined=pd.NaT))
-    assert "'joined', 'pair'" in caplog.text and "'plan' (100%, against 0%)" in caplog.text
+    for change in ("'joined' is missing", "'pair' is missing", "'plan' is new or missing"):
+        assert f"{change} in 100% of them, against 0%" in caplog.text
     for frame, message in [
         (NEW.rename(columns={"age": "aged"}), "no column 'age'. Did you mean 'aged'"),
         (NEW.assign(age=math.inf), "'age' holds 'inf', which is infinite"),
@@ -91,7 +92,7 @@ def test_a_damaged_or_later_export_is_refused(tmp_path):
     for path in (folder, tmp_path):
         with pytest.raises(st.ConfigError, match="holds no whole exported model"):
             st.load_exported(path)
-    (folder / "model.json").write_text('{"format": 2}')
+    (folder / "model.json").write_text('{"format": 3}')
     with pytest.raises(st.ConfigError, match="Upgrade sparktrain"):
         st.load_exported(folder)
 

@@ -47,7 +47,7 @@ def _changes(feature: Feature, values: np.ndarray) -> Iterator[str]:
         what = "is new" if has_missing else "is new or missing"
         yield from _risen(what, values == 0, feature.unseen)
     elif feature.kind == "vector":
-        is_missing = (values == np.float32(feature.centers)).all(axis=1) & any(feature.centers)
+        is_missing = (values == np.array(feature.centers, np.float32)).all(axis=1)
     elif feature.kind in BAG_KINDS:
         is_missing = values == 0
     else:
