@@ -15,7 +15,7 @@ from sparktrain.tabular.columns.formats import holds, only
 
 Rows = pa.Table | pa.RecordBatch
 
-_LARGEST_WHOLE = 2**53
+_ROUNDED = "too large for a double to hold its digits: give such codes as text or integers"
 
 
 class Names:
@@ -191,18 +191,15 @@ class Cells:
         if pa.types.is_floating(values.type):
             sizes = abs(doubles(values))
             # Even if lenient: pandas makes doubles of all ids in a column that has one null.
-            is_rounded = (sizes >= _LARGEST_WHOLE) & (sizes < np.inf)
+            is_rounded = (sizes >= 2**53) & (sizes <= 2**64)
             Cells(self.name).refuse(values, is_rounded, _ROUNDED)
-            text = only(values, sizes < np.inf).cast(pa.string())
+            text = only(values, sizes < 1e30).cast(pa.string())
             # From its shortest digits, as 0.1 in single precision is not 0.1 in double.
             values = pc.if_else(sizes < 1e-7, "0", text).cast(pa.decimal256(60, 30))
         if values.type.scale > 6:
             values = pc.round(values, 6, round_mode="half_towards_infinity")
         text = values.cast(pa.decimal256(60, 6)).cast(pa.string())
         return pc.replace_substring_regex(text, r"\.?0+$", "")
-
-
-_ROUNDED = "too large for a double to hold its digits: give such codes as text or integers"
 
 
 def numbers(array: pa.Array | pa.ChunkedArray, name: str) -> np.ndarray:

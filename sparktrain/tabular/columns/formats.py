@@ -24,6 +24,8 @@ DESCRIPTIONS = {
 MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null")
 DAY = 86_400
 
+_YEAR_2010 = 14_610 * DAY
+_CALENDAR_CYCLE = 7 * 1461 * DAY
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
@@ -172,6 +174,8 @@ def zone_offsets(instants: np.ndarray, zone: str) -> np.ndarray | int:
         sign, hours, minutes = match.groups("0")
         return 3600 * int(sign + hours) + 60 * int(sign + minutes)
     whole = np.nan_to_num(instants).astype(np.int64)
+    # Arrow knows no summer time after 2037, but the calendar repeats.
+    whole = np.minimum(whole, _YEAR_2010 + (whole - _YEAR_2010) % _CALENDAR_CYCLE)
     return seconds(pc.local_timestamp(pa.array(whole, pa.timestamp("s", zone)))) - whole
 
 

@@ -132,8 +132,8 @@ def test_a_time_has_one_reading_in_any_type(zone, trained_on):
         datetime(2024, 7, 1),
         datetime(1969, 12, 31, 1, 2, 3),
     ]
-    # New York's clocks repeat this time.
-    clocks.append(datetime(2024, 11, 3, 1, 30))
+    # New York's clocks repeat the first of these.
+    clocks += [datetime(2024, 11, 3, 1, 30), datetime(2050, 7, 1)]
     aware = [clock.replace(tzinfo=tz.get(zone) or ZoneInfo(zone)) for clock in clocks]
     in_utc = [moment.astimezone(UTC) for moment in aware]
     forms = {"instants": in_utc, "clocks": clocks}
