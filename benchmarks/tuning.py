@@ -24,17 +24,24 @@ from sparktrain.ml import TorchClassifier
 GRID = {"lr": [3e-4, 1e-3, 3e-3], "width": [32, 64, 128], "batch_size": [128, 256]}
 EPOCHS = 12
 PATIENCE = 3
-FIXED_COST_TRIALS = 21
+FIXED_COST_TRIALS = 100
+PHASES = {
+    "steps": ("data", "compute"),
+    "exchange and waiting": ("exchange", "waiting"),
+    "scoring": ("scoring",),
+}
 CLUSTER = st.Cluster(workers=WORKERS, device="cpu")
 CONFIG = partial(st.TrainingConfig, loss=nn.CrossEntropyLoss(), features="pixels", labels="label")
 
 
 class Search(NamedTuple):
-    """`loss` is the chosen model's, on the validation rows."""
+    """`loss` is the chosen model's, on the validation rows. `phases` are a worker's seconds."""
 
     seconds: float
     loss: float
-    epochs: int | None
+    epochs: int | None = None
+    phases: dict[str, float] | None = None
+    curves: list[list[float]] | None = None
 
 
 def trainer(lr: float, width: int, batch_size: int) -> st.EarlyStoppingTrainer:
@@ -47,22 +54,33 @@ def trainer(lr: float, width: int, batch_size: int) -> st.EarlyStoppingTrainer:
     )
 
 
+def summary(started: float, results: list[st.EarlyStoppingResult]) -> Search:
+    seconds = time.monotonic() - started
+    rounds = [progress.timings for result in results for progress in result.history]
+    phases = {name: sum(t[p] for t in rounds for p in parts) for name, parts in PHASES.items()}
+    phases["loading"] = sum(result.loading_seconds for result in results)
+    phases["starts and snapshots"] = seconds - sum(phases.values())
+    curves = [[score.value for score in result.scores] for result in results]
+    return Search(seconds, min(map(min, curves)), sum(map(len, curves)), phases, curves)
+
+
 def plain_fits(train: DataFrame, validation: DataFrame) -> Search:
     started = time.monotonic()
-    results = [trainer(*point).fit(train, validation) for point in product(*GRID.values())]
-    best = min(result.best_score for result in results)
-    return Search(time.monotonic() - started, best, sum(r.total_epochs for r in results))
+    points = product(*GRID.values())
+    return summary(started, [trainer(*point).fit(train, validation) for point in points])
 
 
 def tuned(train: DataFrame, validation: DataFrame, order: int) -> Search:
     def trainer_for(trial: optuna.Trial) -> st.EarlyStoppingTrainer:
-        return trainer(*(trial.suggest_categorical(*axis) for axis in GRID.items()))
+        trainers.append(trainer(*(trial.suggest_categorical(*axis) for axis in GRID.items())))
+        return trainers[-1]
 
+    trainers: list[st.EarlyStoppingTrainer] = []
     started = time.monotonic()
     sampler = optuna.samplers.GridSampler(GRID, seed=order)
     found = st.tune(trainer_for, train, validation, trials=18, sampler=sampler)
-    epochs = int(found.to_pandas().epochs.sum())
-    return Search(time.monotonic() - started, found.best_result.best_score, epochs)
+    search = summary(started, [each.result for each in trainers])
+    return search._replace(loss=found.best_result.best_score)
 
 
 def train_validation_split(train: DataFrame, validation: DataFrame) -> Search:
@@ -90,7 +108,7 @@ def train_validation_split(train: DataFrame, validation: DataFrame) -> Search:
     rows = train.selectExpr("*", "false AS held").union(validation.selectExpr("*", "true"))
     started = time.monotonic()
     model = search.fit(rows).bestModel
-    return Search(time.monotonic() - started, model.bestScore, None)
+    return Search(time.monotonic() - started, model.bestScore)
 
 
 def trial_seconds(spark: SparkSession) -> list[float]:
@@ -110,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=fashion.TRAIN_ROWS)
     parser.add_argument("--orders", type=int, default=3, help="of the grid, for tune")
+    parser.add_argument("--mllib", action="store_true", help="also run TrainValidationSplit")
     arguments = parser.parse_args()
     logging.getLogger("sparktrain").setLevel(logging.WARNING)
     data = fashion.splits(arguments.rows)
@@ -117,23 +136,32 @@ def main() -> None:
     with local_session() as spark:
         frames = [spark.read.parquet(str(data / split)) for split in ("train", "validation")]
         fixed = trial_seconds(spark)
-        print(f"a trial's fixed cost: {statistics.median(fixed):.3f} s", file=sys.stderr)
+        cost = (
+            f"A trial's fixed cost: {statistics.median(fixed[:20]):.3f} s in the first 20 of "
+            f"{FIXED_COST_TRIALS} trials, and {statistics.median(fixed[-20:]):.3f} s in the last."
+        )
+        print(cost, file=sys.stderr)
         # The JVM is warm from here on, and still favours the later contenders.
         contenders: list[tuple[str, Any]] = [
             *(("tune", partial(tuned, order=order)) for order in range(arguments.orders)),
             ("18 plain fits", plain_fits),
-            ("TrainValidationSplit", train_validation_split),
+            *[("TrainValidationSplit", train_validation_split)] * arguments.mllib,
         ]
         for name, search in contenders:
             runs.setdefault(name, []).append(search(*frames))
-            print(name, runs[name][-1], file=sys.stderr)
+            print(name, runs[name][-1][:4], file=sys.stderr)
     forms = {"seconds": ".1f", "loss": ".4f", "epochs": ".0f"}
     rows = [
         (name, *(output.spread([getattr(s, key) for s in found], f) for key, f in forms.items()))
         for name, found in runs.items()
     ]
     markdown = output.table(["Search", "Seconds", "Best validation loss", "Epochs"], rows)
-    markdown += f"\nA trial's fixed cost: {output.spread(fixed, '.3f')} s\n"
+    profiled = {name: found for name, found in runs.items() if found[0].phases}
+    phases = [
+        (phase, *(output.spread([s.phases[phase] for s in f], ".1f") for f in profiled.values()))
+        for phase in runs["tune"][0].phases
+    ]
+    markdown += "\n" + output.table(["Seconds of", *profiled], phases) + f"\n{cost}\n"
     searches = {name: [search._asdict() for search in found] for name, found in runs.items()}
     output.publish("tuning", markdown, {"searches": searches, "trial_seconds": fixed})
 

@@ -38,6 +38,8 @@ from sparktrain.worker.witness import Examination
 from sparktrain.worker.worker import Worker
 
 _STACK_FRAMES = 12
+# Of models. A collection can take as long as a small trial's epoch, so it waits for this much.
+_MOST_DROPPED_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,10 @@ def _heartbeats(connection: Connection, info: ConnectionInfo) -> Iterator[None]:
         over.set()
 
 
+def _size_of(model: torch.nn.Module) -> int:
+    return sum(t.numel() * t.itemsize for t in (*model.parameters(), *model.buffers()))
+
+
 class _Commands:
     """Each public method but `serve` is a command of the driver, and returns the reply.
 
@@ -141,6 +147,7 @@ class _Commands:
         self._ranks: Sequence[int] = (0,)
         self._peers = Communicator()
         self._started: WorkerHost | None = None
+        self._dropped_bytes = 0
 
     def serve(self) -> None:
         with self._exit:
@@ -264,10 +271,14 @@ class _Commands:
         return {rank: shards.summary for rank, shards in loaded.items()}
 
     def _drop_replicas(self) -> None:
-        if self._started is not None:
-            self._started.finish_prefetching()
-            self._started = None
-            gc.collect()  # Or the last fit's replicas could stay beside the new ones.
+        if self._started is None:
+            return
+        self._started.finish_prefetching()
+        self._dropped_bytes += sum(_size_of(worker.spec.model) for worker in self._started.workers)
+        self._started = None
+        if self._dropped_bytes > _MOST_DROPPED_BYTES:
+            self._dropped_bytes = 0
+            gc.collect()  # Or earlier fits' replicas could stay beside the new ones.
 
     def build(self, pickled_describe: bytes) -> torch.nn.Module | None:
         """Rank 0 builds the next fit's model, and returns its skeleton."""
