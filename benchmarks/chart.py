@@ -46,9 +46,9 @@ def workloads() -> Iterator[tuple[str, Times]]:
     runs = stored("embeddings")["runs"]
     yield "Clicks, 2M sparse embeddings", {OURS: seconds(runs[OURS]), DDP: seconds(runs["DDP"])}
 
-    later = stored("language_model")["seconds"][1:]
+    runs = stored("language_model")["seconds"]
     names = {OURS: OURS, "TorchDistributor, Trainer": "Trainer"}
-    yield "LoRA on distilgpt2", {title: seconds(later, name) for title, name in names.items()}
+    yield "LoRA on uneven texts", {title: seconds(runs, name) for title, name in names.items()}
 
     searches = stored("tuning")["searches"]
     yield "A grid of 18", {OURS if n == "tune" else n: seconds(s) for n, s in searches.items()}

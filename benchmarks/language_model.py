@@ -1,12 +1,15 @@
 """spark-jobs/fine_tune_lm.py against transformers' Trainer under TorchDistributor.
 
-Both train the same adapter on the same texts, with the same collate, batches and schedule.
+All train the same adapter on the same texts of very uneven length, with the same collate, schedule
+and batch size, which is Trainer's default. They differ in which texts share a batch.
 """
 
 import argparse
 import importlib.util
 import math
 import os
+import random
+import statistics
 import sys
 import tempfile
 import time
@@ -15,6 +18,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 import transformers
 from pyspark.sql import DataFrame
@@ -25,6 +29,7 @@ from benchmarks.processes import deadline
 from benchmarks.session import local_session
 
 RATE = 3e-3
+MOST_ITEMS = 20
 
 
 class Fit(NamedTuple):
@@ -54,6 +59,27 @@ def load_job() -> Any:
     return job
 
 
+def orders(job: Any, rows: int, spread: float, seed: int) -> pd.DataFrame:
+    """Each has a log-normal number of items, which its reply confirms."""
+    draw = random.Random(seed)
+    texts = []
+    # By quantiles, because the tail of a few draws would change much from seed to seed.
+    for index in draw.sample(range(rows), rows):
+        deviation = spread * statistics.NormalDist().inv_cdf((index + 0.5) / rows)
+        count = min(math.ceil(math.exp(deviation)), MOST_ITEMS)
+        items = [[*map(draw.choice, (job.GOODS, job.CITIES, job.DAYS))] for _ in range(count)]
+        order = "; ".join(map(", ".join, items))
+        reply = " ".join("Your {} reach {} on {}.".format(*item) for item in items)
+        texts.append(f"Order: {order}{job.MARKER} {draw.choice(job.THANKS)} {reply}")
+    return pd.DataFrame({"text": texts})
+
+
+def random_padding(job: Any, name: str, texts: list[str]) -> float:
+    lengths = torch.tensor([len(ids) + 1 for ids in job.load_tokenizer(name)(texts).input_ids])
+    padded = sum(len(batch) * batch.max() for batch in lengths.split(job.BATCH_SIZE))
+    return float(1 - lengths.sum() / padded)
+
+
 def ours(job: Any, name: str, texts: DataFrame, held_out: DataFrame, epochs: int) -> Fit:
     started = time.monotonic()
     result = job.fine_tune(texts, held_out, name, epochs=epochs, rate=RATE, workers=WORKERS)
@@ -65,16 +91,23 @@ def ours(job: Any, name: str, texts: DataFrame, held_out: DataFrame, epochs: int
     return Fit(first_step, curve, dict(result.best_weights))
 
 
-def peer(job: Any, name: str, texts: DataFrame, held_out: DataFrame, epochs: int) -> Fit:
+def peer(
+    sampling: str, job: Any, name: str, texts: DataFrame, held_out: DataFrame, epochs: int
+) -> Fit:
     from pyspark.ml.torch.distributor import TorchDistributor
 
     started = time.monotonic()
-    rows = [[row.text for row in frame.collect()] for frame in (texts, held_out)]
-    collate = partial(job.tokenize, job.load_tokenizer(name), job.MARKER)
+    tokenizer = job.load_tokenizer(name)
+    # Trainer takes the lengths from `input_ids`.
+    rows = [
+        [{"text": text, "input_ids": tokenizer.encode(text)} for (text,) in frame.collect()]
+        for frame in (texts, held_out)
+    ]
+    collate = partial(job.tokenize, tokenizer, job.MARKER)
     settings = {
         "per_device_train_batch_size": job.BATCH_SIZE,
         "per_device_eval_batch_size": job.BATCH_SIZE,
-        "gradient_accumulation_steps": job.ACCUMULATE,
+        "train_sampling_strategy": sampling,
         "num_train_epochs": epochs,
     }
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=True, use_gpu=False)
@@ -84,7 +117,7 @@ def peer(job: Any, name: str, texts: DataFrame, held_out: DataFrame, epochs: int
 
 
 def _rank(
-    build: Callable[[], Any], collate: Any, rows: list[list[str]], settings: dict, started: float
+    build: Callable[[], Any], collate: Any, rows: list[list[dict]], settings: dict, started: float
 ) -> tuple:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -98,8 +131,8 @@ def _rank(
         def on_evaluate(self, *_: object, metrics: dict, **__: object) -> None:
             curve.append((time.monotonic() - started, math.exp(metrics["eval_loss"])))
 
-    def collator(texts: list[str]) -> dict:
-        inputs, labels = collate({"text": texts})
+    def collator(batch: list[dict]) -> dict:
+        inputs, labels = collate({"text": [row["text"] for row in batch]})
         return {**inputs, "labels": labels}
 
     torch.manual_seed(0)
@@ -125,15 +158,26 @@ def _rank(
     return began[0], curve, {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
 
 
+CONTENDERS = {
+    "sparktrain": ours,
+    "Trainer": partial(peer, "random"),
+    "group_by_length": partial(peer, "group_by_length"),
+}
+
+
 @torch.no_grad()
 def plain_perplexity(job: Any, name: str, held_out: DataFrame, fit: Fit) -> float:
-    """Of all the responses' tokens, in one batch."""
+    """Of all the responses' tokens, a text at a time."""
     model = job.build_model(name).eval()
     model.load_state_dict(fit.adapter, strict=False)
-    texts = {"text": [row.text for row in held_out.collect()]}
-    inputs, labels = job.tokenize(job.load_tokenizer(name), job.MARKER, texts)
-    logits = model(**inputs).logits[:, :-1].flatten(0, 1)
-    return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten()).exp().item()
+    tokenizer = job.load_tokenizer(name)
+    total = count = 0
+    for (text,) in held_out.collect():
+        inputs, labels = job.tokenize(tokenizer, job.MARKER, {"text": [text]})
+        logits = model(**inputs).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, labels[0, 1:], reduction="sum")
+        count += (labels[0, 1:] != -100).sum()
+    return math.exp(total / count)
 
 
 def main() -> None:
@@ -141,37 +185,43 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=job.MODEL)
     parser.add_argument("--rows", type=int, default=96)
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--spread", type=float, default=1.2, help="of log lengths; 0 is even")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     args = parser.parse_args()
     job.build_model(args.model)  # Downloads it, before a clock runs.
     rows = []
-    fits = []
+    curves = []
     seconds = []
     with local_session() as spark:
-        held_out = job.made_up_orders(spark, 32, seed=-1)
+        spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", "true")
+        held_out = spark.createDataFrame(orders(job, 32, args.spread, seed=0))
         for repeat in range(args.repeats):
-            given = (job, args.model, job.made_up_orders(spark, args.rows, repeat), held_out)
-            # Our two fits adjoin, because Spark ends Python workers that idle for a minute.
-            order = (ours, peer) if repeat % 2 else (peer, ours)
-            found = {contender: contender(*given, args.epochs) for contender in order}
-            pair = (found[ours], found[peer])
-            target = max(fit.best for fit in pair)
-            whole = [fit.seconds_to(target) for fit in pair]
-            bare = [seconds - fit.first_step for seconds, fit in zip(whole, pair, strict=True)]
-            row = ["later" if repeat else "first", *(f"{fit.best:.3f}" for fit in pair)]
-            for first, second in (whole, bare):
-                row += [f"{first:.1f}", f"{second:.1f}", f"{second / first:.2f}x"]
-            rows.append(row)
-            print(*row, file=sys.stderr)
-            seconds.append(dict(zip(("sparktrain", "Trainer"), whole, strict=True)))
-            fits.append([fit[:2] for fit in pair])
-        plain = plain_perplexity(job, args.model, held_out, pair[0])
-    header = ["Our fit", "Our perplexity", "Trainer's", "Our seconds to the higher", "Trainer's"]
-    header += ["Ratio", "Ours without start-up", "Trainer's", "Ratio"]
-    check = f"Our last perplexity is {pair[0].best:.6f}, and plain PyTorch finds {plain:.6f}."
-    report = f"{output.table(header, rows)}\n{check}"
-    output.publish("language_model", report, {"fits": fits, "seconds": seconds})
+            texts = orders(job, args.rows, args.spread, seed=repeat + 1)
+            given = (job, args.model, spark.createDataFrame(texts), held_out, args.epochs)
+            # Our first two fits adjoin, because Spark ends Python workers that idle for a minute.
+            order = args.contenders if repeat % 2 else reversed(args.contenders)
+            fits = {name: CONTENDERS[name](*given) for name in order}
+            target = max(fit.best for fit in fits.values())
+            seconds.append({name: fit.seconds_to(target) for name, fit in fits.items()})
+            curves.append({name: fit[:2] for name, fit in fits.items()})
+            print(curves[-1], file=sys.stderr)
+            for name in args.contenders:
+                fit = fits[name]
+                times = (fit.first_step, fit.curve[-1][0], seconds[-1][name])
+                figures = [f"{fit.best:.3f}", *(f"{time:.1f}" for time in times)]
+                rows.append(["later" if repeat else "first", name, *figures])
+        name = args.contenders[0]
+        plain = plain_perplexity(job, args.model, held_out, fits[name])
+    header = ["Fit", "Contender", "Perplexity", "Seconds to the first step", "For all epochs"]
+    header += ["To the highest of the perplexities"]
+    padding = random_padding(job, args.model, list(texts["text"]))
+    report = (
+        f"{output.table(header, rows)}\nRandom batches of these texts are {padding:.0%} padding. "
+        f"The last perplexity of {name} is {fits[name].best:.6f}; plain PyTorch finds {plain:.6f}."
+    )
+    output.publish("language_model", report, {"fits": curves, "seconds": seconds})
 
 
 if __name__ == "__main__":

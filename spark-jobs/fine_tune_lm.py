@@ -23,8 +23,7 @@ import sparktrain as st
 MODEL = "distilbert/distilgpt2"
 MARKER = "\nReply:"
 MOST_TOKENS = 512
-BATCH_SIZE = 4
-ACCUMULATE = 2
+BATCH_SIZE = 8
 
 GOODS = ["lamps", "chairs", "books", "plates", "boots", "clocks", "towels", "kettles"]
 CITIES = ["Oslo", "Lima", "Cairo", "Perth", "Dublin", "Boston", "Madrid", "Seoul"]
@@ -76,6 +75,11 @@ def tokenize(tokenizer, marker: str, columns: dict):
     return inputs, inputs["input_ids"].where(is_response, -100)
 
 
+def with_length(texts: DataFrame) -> DataFrame:
+    """Characters sort texts nearly as tokens do, and need no tokenizer."""
+    return texts.withColumn("characters", F.length("text"))
+
+
 def decay(optimizer: torch.optim.Optimizer, run: st.Run):
     return torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, run.total_steps)
 
@@ -96,7 +100,7 @@ def fine_tune(
         schedule=decay,
         clip_norm=1.0,
         batch_size=BATCH_SIZE,
-        accumulate=ACCUMULATE,
+        sampler=st.LengthSampler("characters"),
     )
     trainer = st.EarlyStoppingTrainer(
         partial(build_model, name),
@@ -106,7 +110,9 @@ def fine_tune(
         strategy=st.UpdatesStrategy.gradient_averaging(),
         cluster=st.Cluster(workers=workers),
     )
-    return trainer.fit(texts, validation)
+    if isinstance(validation, DataFrame):
+        validation = with_length(validation)
+    return trainer.fit(with_length(texts), validation)
 
 
 def save_adapter(result: st.EarlyStoppingResult, name: str, output: Path) -> None:

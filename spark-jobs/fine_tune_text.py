@@ -70,10 +70,12 @@ def fine_tune(
         schedule=warm_up,
         clip_norm=1.0,
         batch_size=16,
+        sampler=st.LengthSampler("characters"),
     )
     stopping = st.EarlyStoppingConfig([st.MaxEpochs(epochs), st.Patience(1)], score="accuracy")
     trainer = st.EarlyStoppingTrainer(model, config, stopping, cluster=st.Cluster(workers=workers))
-    result = trainer.fit(texts, validation=0.1)
+    # Characters sort texts nearly as tokens do, and need no tokenizer.
+    result = trainer.fit(texts.withColumn("characters", F.length("text")), validation=0.1)
     result.best_model.save_pretrained(output)
     tokenizer.save_pretrained(output)
     return result

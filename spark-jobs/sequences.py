@@ -33,6 +33,7 @@ CONFIG = st.TrainingConfig(
     loss={"next_page": nn.CrossEntropyLoss(), "log_wait": nn.MSELoss()},
     loss_weights={"log_wait": 0.5},
     batch_size=32,
+    sampler=st.LengthSampler("page"),
 )
 
 

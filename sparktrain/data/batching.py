@@ -21,6 +21,8 @@ WINDOW_ROWS = 2**16
 # Lengths within this factor of each other may take each other's places.
 _BAND = 1.05
 _MOST_PADDING = 0.1
+# About here, attention costs as much as the rest of a model. It only orders batches of like size.
+_ATTENTION_LENGTH = 8192
 _SEARCHED_ROWS = 4096
 
 
@@ -60,11 +62,13 @@ class Batching:
     def batches(
         self, keys: np.ndarray, random: np.random.Generator | None = None
     ) -> list[np.ndarray]:
-        """The rows of one window's batches. Drawn ones are sorted by their length or their size."""
+        """The rows of one window's batches. Drawn ones are sorted by the time that they take."""
         is_grouped = isinstance(self.sampler, GroupSampler)
         rows, stops = (self._by_group if is_grouped else self._by_length)(keys, random)
         batches = [rows[a:b] for a, b in pairwise([0, *self._without_single_rows(stops)])]
-        return sorted(batches, key=len) if is_grouped and random else batches
+        if not random:
+            return batches
+        return sorted(batches, key=len if is_grouped else lambda rows: _work(keys[rows]))
 
     def _without_single_rows(self, stops: list[int]) -> list[int]:
         if not self.avoid_single_row or self.max_tokens is not None:
@@ -119,6 +123,11 @@ class Batching:
                 padded += size * width
             stops.append(start + size)
         return stops[1:]
+
+
+def _work(lengths: np.ndarray) -> float:
+    longest = float(lengths.max())
+    return len(lengths) * longest * (1 + longest / _ATTENTION_LENGTH)
 
 
 def group_at(keys: np.ndarray, row: int) -> range:

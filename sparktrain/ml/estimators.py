@@ -15,6 +15,7 @@ from torch import nn
 from sparktrain.core.config import Input, Loss, TrainingConfig
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
+from sparktrain.core.samplers import LengthSampler
 from sparktrain.driver.checkpoint.fingerprint import score_identity
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.stopping.conditions import MaxRounds
@@ -127,6 +128,7 @@ class TorchEstimator(TrainingStage, TorchParams, ModuleParams):
     ) -> TorchModel:
         needed = ["features", "feature_masks", "collate", "precision"]
         needed += ["labels"] if config.collate else []
+        needed += ["sampler"] if isinstance(config.sampler, LengthSampler) else []
         inputs = {name: value for name in needed if (value := getattr(config, name)) is not None}
         defaults: dict[str, Any] = {"batchSize": config.batch_size}
         if isinstance(config.features, str | list | tuple):

@@ -193,16 +193,16 @@ def test_under_a_tenth_is_padding_and_every_row_comes_once(sampler, rows):
 
 
 @pytest.mark.parametrize("sampler", [BY_LENGTH, BY_TOKENS])
-def test_full_batches_are_drawn_anew_and_are_alike_on_all_workers(sampler):
+def test_full_batches_are_drawn_anew_and_take_like_time_on_all_workers(sampler):
     lengths = uneven_lengths(9000)
     loaded = Loaded(lengths, sampler, batch_size=16)
     first = loaded.batches(0)
     assert first == loaded.batches(0)
     assert share_kept(*([b for b in loaded.batches(e) if len(b) > 3] for e in (0, 1))) < 0.05
     assert len(first) < 1.25 * (lengths.sum() / 2000 if sampler.max_tokens else 9000 / 16)
-    widths = [[lengths[rows].max() for (rows,) in steps] for steps in loaded.steps()]
-    ours, theirs = np.log(list(zip(*widths, strict=False))).T
-    assert np.median(np.abs(ours - theirs)) < 0.1
+    padded = [[len(rows) * lengths[rows].max() for (rows,) in steps] for steps in loaded.steps()]
+    ours, theirs = np.array(list(zip(*padded, strict=False))).T
+    assert np.maximum(ours, theirs).sum() < 1.04 * (ours + theirs).sum() / 2
     assert abs(np.corrcoef(ours, np.arange(len(ours)))[0, 1]) < 0.2
 
 
