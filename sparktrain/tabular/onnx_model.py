@@ -100,7 +100,7 @@ class _Graph:
             if isinstance(value, np.ndarray):
                 self.constants.append(numpy_helper.from_array(value, name))
         output = output or next(self._names)
-        self.nodes.append(helper.make_node(kind, names, [output], **settings))  # type: ignore[arg-type]
+        self.nodes.append(helper.make_node(kind, names, [output], **settings))
         return output
 
     def cast(self, value: str, kind: type) -> str:
@@ -112,9 +112,13 @@ class _Graph:
         """0 for what `places` lacks."""
         from onnx import numpy_helper
 
-        tables = {"keys": list(places), "values": list(places.values()), "default": [0]}
+        tables: dict[str, list] = {
+            "keys": list(places),
+            "values": list(places.values()),
+            "default": [0],
+        }
         tensors = {f"{n}_tensor": numpy_helper.from_array(_tensor(t)) for n, t in tables.items()}
-        return self.op("LabelEncoder", value, domain=_ML, **tensors)  # type: ignore[arg-type]
+        return self.op("LabelEncoder", value, domain=_ML, **tensors)
 
 
 def _encoded(graph: _Graph, schema: TableSchema) -> dict[str, str]:

@@ -178,7 +178,8 @@ class Cells:
         if kind == "date":
             text = formats.written(self.seconds(values, "", zone or "UTC", utc=False))
         elif pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
-            text = self._fractions(values)
+            is_widened = raw and values.type == pa.float32()
+            text = self._fractions(values.cast(pa.float64()) if is_widened else values)
         else:
             text = values.cast(pa.string())
             text = pc.ascii_trim(text, " ") if raw else formats.tidy(text)

@@ -96,7 +96,7 @@ class Encoder:
             return matrices[vector][:, int(feature.path[-1])]
 
         def stacked(features: Sequence[Feature], read: Callable, kind: type) -> np.ndarray:
-            found = np.empty((len(features), len(rows)), kind)
+            found: np.ndarray = np.empty((len(features), len(rows)), kind)
             for row, feature in zip(found, features, strict=True):
                 row[:] = read(feature)
             return np.ascontiguousarray(found.T)

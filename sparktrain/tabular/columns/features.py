@@ -93,7 +93,7 @@ class Describer:
                 break
             self.most_categories //= 2
         features = []
-        roles = {}
+        roles: dict[str, Role] = {}
         for path, parts in found.items():
             if len(path) > 1:
                 roles.setdefault(str(path[0]), Role("struct"))

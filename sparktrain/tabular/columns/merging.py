@@ -33,7 +33,7 @@ def merged(earlier: TableSchema, today: TableSchema, most_categories: int) -> Ta
 
 def roles(schema: TableSchema, today: Mapping[str, Role]) -> dict[str, Role]:
     """A column keeps its role, even if today's rows alone could not give it one."""
-    found = {}
+    found: dict[str, Role] = {}
     for feature in schema.features:
         is_element = bool(feature.width and feature.path) and feature.kind == "number"
         name = feature.name.rpartition("[")[0] if is_element else feature.name

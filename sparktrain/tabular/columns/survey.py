@@ -166,6 +166,7 @@ class Survey:
             request.earlier,
             features=[with_format(each, each.kind) for each in request.earlier.features],
             labels=[with_format(each, "number") for each in request.earlier.labels],
+            exposure=request.earlier.exposure and with_format(request.earlier.exposure, "number"),
             missing_values=request.missing,
         )
 
