@@ -10,12 +10,10 @@ from sparktrain.core.cluster import Cluster
 from sparktrain.data.shuffle import Assignment
 from sparktrain.resident.scheduler import CannotStart, Scheduler
 from sparktrain.resident.task import ConnectionInfo
-from sparktrain.resident.worker_group import (
-    POLL_SECONDS,
-    Launch,
-    Task,
-)
+from sparktrain.resident.worker_group import Launch, Task
 
+# An arrival ends the wait at once. Each look at the launch takes the JVM from its work.
+_POLL_SECONDS = 0.5
 # How long tasks that have a slot wait for those of their launch that have none.
 _STRAGGLER_SECONDS = 2
 # What a task gets, at least, to take an idle slot and for its imports. Spark's status may show a
@@ -65,7 +63,7 @@ class Requests:
         most_running = 0
         while True:
             called = len(request.tasks)
-            self.take_arrivals(POLL_SECONDS)
+            self.take_arrivals(_POLL_SECONDS)
             if len(request.tasks) == request.size:
                 return
             if len(request.tasks) > called:

@@ -58,8 +58,7 @@ def gather(
     With `limits`, the tasks behind `answers` must limit their own time.
     """
     spark = answers.sparkSession
-    heap_share = session.driver_heap_bytes(spark) * _HEAP_SHARE
-    room = min(session.max_result_bytes(spark) / 2, heap_share, _MOST_DIRECT_BYTES)
+    room = direct_bytes(spark)
     direct = senders is not None and senders * reduction.value_bytes <= room
     if not direct:
         timeout = limits.exchange_timeout if limits else None
@@ -71,7 +70,18 @@ def gather(
         collect = partial(adapters.of(spark).collect_in_turn, spread)
     with nullcontext() if direct or senders is None else _few_parts_a_batch(spark):
         rows = AsyncJob(spark, purpose, collect, is_barrier).result(limits, trust_tasks=True)
-    total = reduction.of(tasks.opened(sorted(rows, key=lambda row: row[:2])), is_last=direct)
+    return joined(rows, reduction, when, is_last=direct)
+
+
+def direct_bytes(spark: SparkSession) -> float:
+    """How much a job's tasks may return to the driver at once."""
+    heap_share = session.driver_heap_bytes(spark) * _HEAP_SHARE
+    return min(session.max_result_bytes(spark) / 2, heap_share, _MOST_DIRECT_BYTES)
+
+
+def joined(rows: Iterable[Any], reduction: Reduction, when: str, is_last: bool = True) -> Any:
+    """The value of chunks that have been collected. Raises a task's error."""
+    total = reduction.of(tasks.opened(sorted(rows, key=lambda row: row[:2])), is_last)
     if isinstance(total, Failure):
         total.throw(when)
     return total
@@ -87,10 +97,10 @@ def _few_parts_a_batch(spark: SparkSession) -> AbstractContextManager[None]:
 def _tree(answers: DataFrame, senders: int, reduction: bytes, timeout: float | None) -> DataFrame:
     groups = math.ceil(senders / _FAN_IN)
     grouped = repartition_exactly(answers, groups, f"sender div {_FAN_IN} % {groups}")
-    joined = grouped.sortWithinPartitions("sender", "part").mapInArrow(
+    fewer = grouped.sortWithinPartitions("sender", "part").mapInArrow(
         on_executor(_join, reduction, groups == 1, timeout), tasks.CHUNKS
     )
-    return joined if groups == 1 else _tree(joined, groups, reduction, timeout)
+    return fewer if groups == 1 else _tree(fewer, groups, reduction, timeout)
 
 
 def _join(

@@ -181,12 +181,34 @@ def _frame_of(rows: Any, like: Any) -> Any:
     )
 
 
+def empty_rdd(spark_context: Any, partitions: int, environment: dict[str, str]) -> Any:
+    """An RDD whose functions run with these further variables. Only a whole context takes any.
+
+    The public `parallelize` would also write a file.
+    """
+    from pyspark import RDD
+
+    class Context:
+        def __getattr__(self, name: str) -> Any:
+            found = getattr(spark_context, name)
+            return found | environment if name == "environment" else found
+
+    context: Any = Context()
+    return RDD(spark_context._jsc.parallelize([], partitions), context)
+
+
 def collect_partition(rows: Any, index: int) -> list[Any]:
-    """Of a DataFrame's `rdd`. The public `runJob` takes a second Python worker for each task."""
+    """Of an RDD. The public `runJob` takes a second Python worker for each task."""
     gateway = rows.context._gateway
     wanted = gateway.new_array(gateway.jvm.int, 1)
     wanted[0] = index
     return [row for batch in rows._jrdd.collectPartitions(wanted)[0] for row in pickle.loads(batch)]
+
+
+def pinned_rdd(rows: Any) -> Any:
+    """Only the thread that pickled an RDD's function knows its broadcasts, so build it there."""
+    rows._jrdd  # noqa: B018
+    return rows
 
 
 def cancel_stage(spark_context: Any, stage: int, reason: str) -> None:

@@ -5,9 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
-import torch
 from pyspark.sql import SparkSession
 
 from sparktrain.resident import task  # noqa: F401  (What the workers will run.)
@@ -59,23 +57,14 @@ def _start(spark: SparkSession, workers: int | None) -> None:
         return
     ship_package(spark)
     count = likely_workers(spark, workers)
-    # Spark keeps apart the Python workers of RDDs and those of Arrow functions.
     imports = on_executor(_import, returns_error=True)
-    spark.range(0, count, 1, count).mapInArrow(imports, tasks.CHUNKS).collect()
+    adapters.of(spark).without_input(count, imports, tasks.CHUNKS).collect()
 
 
 def _import(batches: tasks.Batches) -> tasks.Batches:
-    _import_once()
+    # Unpickling this function did the imports. Spark collects after every task, and would scan
+    # all their objects each time.
+    if not gc.get_freeze_count():
+        gc.freeze()
     tasks.drain(batches)
     return iter(())
-
-
-@cache
-def _import_once() -> None:
-    gc.disable()  # Imports make many objects and no garbage.
-    try:
-        # A process's first optimizer imports torch's compiler, which takes a second.
-        torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    finally:
-        gc.freeze()  # Spark collects after every task, and would scan them all each time.
-        gc.enable()

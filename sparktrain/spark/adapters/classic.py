@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import pyspark
 from pyspark import InheritableThread
 from pyspark.sql import DataFrame, Row, SparkSession
 
@@ -16,6 +17,11 @@ from sparktrain.spark import faults, plans, private_apis, session
 from sparktrain.spark.adapters import chunks
 from sparktrain.spark.adapters.protocol import Adapter, JobGroup, Lifetime, Sent, Status
 
+if TYPE_CHECKING:
+    from pyspark import RDD
+
+_KILLS_IDLE = "spark.python.worker.killOnIdleTimeout"
+_SHORT_TRACEBACKS = "spark.sql.execution.pyspark.udf.simplifiedTraceback.enabled"
 _REGISTRATION_SECONDS = 20
 _STATUS_SECONDS = 10
 _first_fit: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
@@ -74,6 +80,20 @@ class Classic(Adapter):
         pieces = (private_apis.joined_partitions(pinned, [[index]]) for index in range(partitions))
         return [row for piece in pieces for row in piece.collect()]
 
+    def without_input(
+        self, count: int, function: Callable[[Any], Any], schema: str
+    ) -> "DataFrame | RDD[tuple[Any, ...]]":
+        """An RDD spares a new JVM the seconds that its first query and its first Arrow take."""
+        if session.is_on(self.spark, _KILLS_IDLE):  # Only a query can be exempt.
+            return super().without_input(count, function, schema)
+        # Spark reuses a Python worker only for the same environment, so this is a query's.
+        is_short = self.spark.conf.get(_SHORT_TRACEBACKS) == "true"
+        environment = {"SPARK_SIMPLIFIED_TRACEBACK": "1"} if is_short else {}
+        rows = private_apis.empty_rdd(self.spark.sparkContext, count, environment).mapPartitions(
+            lambda nothing: (tuple(r.values()) for b in function(nothing) for r in b.to_pylist())
+        )
+        return private_apis.pinned_rdd(rows)
+
     def running_tasks(self) -> int:
         return session.running_tasks(self.spark)
 
@@ -119,6 +139,8 @@ class Group:
         self._dead_threads = faults.threads_out_of_memory(self._spark)
         self._first_rdd = private_apis.next_rdd_id(self._context)
         self._context.addJobTag(self._name)
+        if pyspark.__version__ >= "4":
+            self._context.addJobTag(private_apis.session_job_tag(self._spark))
         self._context.setJobDescription(f"sparktrain: {purpose}")
         # Without the interrupt, a task that is stuck in the JVM would keep its slot.
         self._context.setInterruptOnCancel(True)

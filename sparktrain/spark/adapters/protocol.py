@@ -3,13 +3,16 @@
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from pyspark.sql import DataFrame, Row, SparkSession
 
 from sparktrain.data.parquet import Unreadable
 from sparktrain.spark.plans import UNSEEN, Plan
 from sparktrain.spark.private_apis import FileScan
+
+if TYPE_CHECKING:
+    from pyspark import RDD
 
 # How long executors need a value. A lazy DataFrame may run at any later time.
 Lifetime = Literal["job", "fit", "lazy"]
@@ -79,6 +82,12 @@ class Adapter(Protocol):
 
     def collect_in_turn(self, frame: DataFrame) -> list[Row]:
         """A job for each partition, because Spark's limit on results holds for each job."""
+
+    def without_input(
+        self, count: int, function: Callable[[Any], Any], schema: str
+    ) -> "DataFrame | RDD[tuple[Any, ...]]":
+        """What an Arrow function returns in so many tasks, where it has no use for rows."""
+        return self.spark.range(0, count, 1, count).mapInArrow(function, schema)
 
     def running_tasks(self) -> int:
         return 0

@@ -9,9 +9,8 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyspark
 from pyspark import InheritableThread
 from pyspark.sql import DataFrame, SparkSession
 
@@ -33,6 +32,9 @@ from sparktrain.spark.broadcast import Broadcast, on_executor
 from sparktrain.spark.resident import slots
 from sparktrain.spark.rows.frames import SplitFrames
 from sparktrain.spark.rows.worker_shuffle import fastest_source, safer_source
+
+if TYPE_CHECKING:
+    from pyspark import RDD
 
 
 class SparkScheduler:
@@ -66,11 +68,14 @@ class SparkScheduler:
         source = self.source
         size = len(assignment)
 
-        def stage() -> DataFrame:
+        def stage() -> "RDD[Any]":
             self._guard.exempt_this_thread()
-            rows = source.frame(assignment) if with_rows else self._spark.range(0, size, 1, size)
+            rows = source.frame(assignment) if with_rows else None
             serve = on_executor(_serve, self._broadcast, info, returns_error=True)
-            return rows.mapInArrow(serve, tasks.CHUNKS)
+            if rows is not None:
+                return rows.mapInArrow(serve, tasks.CHUNKS).rdd
+            served = adapters.of(self._spark).without_input(size, serve, tasks.CHUNKS)
+            return served.rdd if isinstance(served, DataFrame) else served
 
         return SparkLaunch(
             self._spark, stage, size, info.address, self._cluster, self._cancellation
@@ -130,7 +135,7 @@ class SparkLaunch:
     def __init__(
         self,
         spark: SparkSession,
-        stage: Callable[[], DataFrame],
+        stage: Callable[[], "RDD[Any]"],
         size: int,
         address: tuple[str, int],
         cluster: Cluster,
@@ -148,16 +153,13 @@ class SparkLaunch:
         self._job = AsyncJob(spark, "run the workers", lambda: self._run(stage(), size))
         self._group = Group(spark, self._job.name)
 
-    def _run(self, stage: DataFrame, size: int) -> None:
-        rows = stage.rdd
+    def _run(self, rows: "RDD[Any]", size: int) -> None:
         if rows.getNumPartitions() != size:
             raise NoRows
         self._is_planned = True
 
         def run_task(index: int) -> None:
             try:
-                if pyspark.__version__ >= "4":
-                    rows.context.addJobTag(private_apis.session_job_tag(self._spark))
                 self._outcomes[index] = private_apis.collect_partition(rows, index)
             except Exception as error:
                 self._note_if_cancelled(error)

@@ -25,8 +25,8 @@ END_MARKER = -1
 
 
 class SparkSource(RowSource, Protocol):
-    def frame(self, assignment: Assignment) -> DataFrame:
-        """One partition for each task. This may run Spark jobs."""
+    def frame(self, assignment: Assignment) -> DataFrame | None:
+        """One partition for each task, if they need input. This may run Spark jobs."""
 
 
 class ShuffledSource:

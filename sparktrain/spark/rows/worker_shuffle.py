@@ -111,8 +111,8 @@ class DirectSource:
         self._workers = workers
         self._scans = scans
 
-    def frame(self, assignment: Assignment) -> DataFrame:
-        return self._tables.spark.range(len(assignment), numPartitions=len(assignment))
+    def frame(self, assignment: Assignment) -> None:
+        return None
 
     def reader(self, assignment: Assignment) -> _Reader:
         tables = self._tables
