@@ -9,6 +9,7 @@ from time import perf_counter
 
 from torch import nn
 
+from sparktrain.core import timeline
 from sparktrain.core.checks import name_of
 from sparktrain.core.errors import (
     BatchError,
@@ -63,6 +64,7 @@ class Fit:
         began: float | None = None,
     ) -> None:
         self._began = began or perf_counter()
+        self._timeline = timeline.Timeline(self._began)
         self._fit_config = fit_config
         self._spec = spec
         self._listeners = fit_config.driver_listeners
@@ -110,14 +112,17 @@ class Fit:
         The launcher may hold rows out by `draw`, or by the column `flag`.
         """
         try:
-            with ExitStack() as held:
+            with self._timeline.recording(), ExitStack() as held:
                 if self._checkpoints is not None:
                     held.enter_context(self._checkpoints.in_use())
                 began = perf_counter()
+                self._timeline.enter("planning")
                 with showing_wait("loading rows", self._listeners):
                     engine = held.enter_context(self._loaded_engine(launcher, draw))
                 self._loading_seconds = perf_counter() - began
+                self._timeline.enter("training")
                 ending = self._train(engine, draw, flag)
+                self._timeline.enter("closing")
                 self._review = reviewed(engine, self._fit_config, self._spec, self._state)
         except Exception as error:
             if (pruned := _pruning(error)) is not None:
@@ -263,6 +268,7 @@ class Fit:
             worker_timings=state.worker_timings,
             bytes_exchanged=state.counters.bytes_exchanged,
             loading_seconds=self._loading_seconds,
+            timeline=self._timeline.seconds(),
             _review=self._review,
             _best=best_model,
             _last=last_model,

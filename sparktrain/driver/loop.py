@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sparktrain.core import timeline
 from sparktrain.core.checks import shown
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
@@ -91,7 +92,8 @@ class Loop:
             examined = Recognition.ranks(self._engine) if self._recognition else ()
             setup = replace(self._plan.setup, examined=examined)
             try:
-                self._engine.start(self._spec, setup, self._state.snapshot)
+                with timeline.phase("starting"):
+                    self._engine.start(self._spec, setup, self._state.snapshot)
                 return self._train_to_the_end()
             except Repartitioned as repartitioned:
                 self._replan(repartitioned.shards)

@@ -66,6 +66,9 @@ class EarlyStoppingResult:
         worker_timings: For each worker, its seconds by phase.
         bytes_exchanged: What all workers together handed to exchanges.
         loading_seconds: How long this fit took to start its workers and give them their rows.
+        timeline: This fit's seconds by phase, from the call on: "preparing" the model, "planning"
+            the read, "waiting" for tasks, "loading" rows, "starting" the workers' models,
+            "training" and "closing".
     """
 
     best_model: _BuiltOnFirstUse = _BuiltOnFirstUse()
@@ -82,6 +85,7 @@ class EarlyStoppingResult:
     worker_timings: list[dict[str, float]]
     bytes_exchanged: int
     loading_seconds: float = 0.0
+    timeline: dict[str, float] | None = None
     _state: "FitState"  # At the last snapshot, for `continue_from`.
     _best: TrainedModel | None = None
     _last: TrainedModel | None = None
@@ -171,6 +175,8 @@ def _facts(result: EarlyStoppingResult) -> dict[str, str]:
         found["rows"] += f", loaded in {duration(result.loading_seconds)}"
         found["workers"] = f"{run.workers}, on the {run.engine} engine"
         found["strategy"] = str(run.strategy)
+    if result.timeline:
+        found["seconds"] = ", ".join(f"{name} {s:.1f}" for name, s in result.timeline.items())
     return found
 
 

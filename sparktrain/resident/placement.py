@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
+from sparktrain.core import timeline
 from sparktrain.core.cluster import Cluster
 from sparktrain.core.errors import Cancelled, SparkTrainError
 from sparktrain.core.log import log
@@ -245,6 +246,7 @@ class Placement:
         self._joined = group
         return loaded
 
+    @timeline.phase("loading")
     def _load(self, group: WorkerGroup, assignment: Assignment) -> Summaries:
         self.nccl.join(group, self._joined is not None)
         reader = pickling.dumps_with_code(self._scheduler.source.reader(assignment))
@@ -258,7 +260,8 @@ class Placement:
             assignment = [tuple(ranks[index::size]) for index in range(size)]
             request = self._requests.add(assignment, with_rows=True)
             try:
-                self._requests.wait_for(request, patience, bool(self._tasks))
+                with timeline.phase("waiting"):
+                    self._requests.wait_for(request, patience, bool(self._tasks))
                 if len(request.tasks) == size:
                     for index, task in request.tasks.items():
                         task.ranks = assignment[index]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from pyspark.sql import SparkSession
 
+from sparktrain.core import timeline
 from sparktrain.core.cluster import Cluster
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
@@ -72,7 +73,9 @@ class SparkLauncher:
         workers = self._most_workers()
         timeout = self._cluster.exchange_timeout
         if self._cluster.workers is not None:
-            probe(self._tables, self._broadcast, 0, timeout)
+            # A small table's load shows a mistake as soon.
+            if not self._tables.is_small:
+                probe(self._tables, self._broadcast, 0, timeout)
             return self._load(workers)
         limit = min(workers * self._rows_a_worker, _MOST_PROBED_ROWS)
         rows = probe(self._tables, self._broadcast, limit, timeout)
@@ -130,7 +133,8 @@ class SparkLauncher:
         with _closed_on_error(rows):
             slots = gang.slots(self._spark, cluster) if workers > 1 else 1
             obstacle = _gang_obstacle(self._spark, cluster, workers, slots)
-            rows.load(workers, self._block_rows)
+            with timeline.phase("loading"):
+                rows.load(workers, self._block_rows)
             if not obstacle:
                 return StretchEngine(gang.Gang(rows, slots))
         log.info(

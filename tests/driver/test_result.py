@@ -6,7 +6,11 @@ import pytest
 from torch.optim.lr_scheduler import ExponentialLR
 
 import sparktrain as st
+from sparktrain.core import timeline
+from sparktrain.driver import fit
+from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.result import duration
+from sparktrain.worker import local
 from tests.support import iris
 
 
@@ -27,8 +31,34 @@ def empty():
     return events.results[0]
 
 
+def test_the_timeline_gives_each_second_to_one_phase(monkeypatch):
+    clock = [100.0]
+
+    def taking(seconds, owner, name):
+        method = getattr(owner, name)
+
+        def slow(*arguments):
+            clock[0] += seconds
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    for module in (fit, timeline):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+    taking(1, FitConfig, "optimizers")
+    taking(2, local.LocalLauncher, "launch")
+    taking(4, local.LocalEngine, "start")
+    taking(8, local.LocalEngine, "score")
+    taking(32, local.LocalLauncher, "release")
+    found = iris.fit(st.MaxEpochs(2)).timeline
+    assert list(found.items()) == [
+        *[("preparing", 1), ("planning", 2), ("waiting", 0), ("loading", 0)],
+        *[("starting", 4), ("training", 16), ("closing", 32)],
+    ]
+
+
 def test_the_repr_tells_the_outcome_in_a_few_lines(result, empty):
-    assert len(repr(result).splitlines()) == 7
+    assert len(repr(result).splitlines()) == 8
     for fact in ("MaxEpochs(n=3)", "0.75 at epoch 1, round 5", "3 epochs, 9 rounds", "120 train"):
         assert fact in repr(result)
     assert "an error" in repr(empty) and "no finite score" in repr(empty)

@@ -64,8 +64,7 @@ class SplitFrames:
             self.flag = validation
         elif isinstance(validation, Split | bool | int | float):
             split = _of_whole_groups(_as_split(validation), plan.group_column)
-            self._is_small = _looks_small(frame)
-            method = first_method(split, self._is_small)
+            method = first_method(split, self.is_small)
             self.draw = Draw(
                 split, method, plan.split_seed, _digest_of_columns(plan), is_guess=True
             )
@@ -93,6 +92,10 @@ class SplitFrames:
         if len(self.frames) == 1:
             return rows
         return rows.union(_numbered(self._validation.select(packed), "true"))
+
+    @cached_property
+    def is_small(self) -> bool:
+        return _looks_small(self.frames[0])
 
     @cached_property
     def scans(self) -> list[Scan] | Unreadable:
@@ -185,7 +188,7 @@ class SplitFrames:
         if draw.method == Method.POSITION:
             return fractions.by_position(rows, draw.split.fraction, draw.seed)
         identity = fractions.identity_of(self._columns, self.plan)
-        return fractions.by_values(rows, identity, draw, self._is_small)
+        return fractions.by_values(rows, identity, draw, self.is_small)
 
     def _keyed(self, draw: Draw, carried: Sequence[str] = ()) -> tuple[DataFrame, str]:
         """Rows, and the SQL of their key."""
