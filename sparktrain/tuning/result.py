@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sparktrain.core import extras
 from sparktrain.core.records import Reason
 from sparktrain.driver.result import EarlyStoppingResult, as_html, as_lines, score_label
+from sparktrain.tuning.stages import Chosen
 
 if TYPE_CHECKING:
     import optuna
@@ -42,10 +43,17 @@ class TuningResult:
     best_trial: "optuna.trial.FrozenTrial"
     study: "optuna.Study"
     reason: Reason
+    _chosen: Chosen | None = None
 
     @property
     def best_params(self) -> dict[str, Any]:
-        return self.best_trial.params
+        """The best trial's. Of a stage, its Params, for `setParams`."""
+        return self._chosen.params if self._chosen else self.best_trial.params
+
+    @property
+    def best_model(self) -> Any:
+        """That of `best_result`. Of a stage, its fitted model."""
+        return self._chosen.model if self._chosen else self.best_result.best_model
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row for each trial: its state, best score, epochs, seconds, error and parameters."""

@@ -3,6 +3,8 @@
 import gc
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from sparktrain.driver.result import EarlyStoppingResult, score_label
 from sparktrain.driver.stopping.conditions import InvalidLoss, MaxLoss
 from sparktrain.resident.scheduler import CannotStart
 from sparktrain.spark import adapters, faults
-from sparktrain.spark.datasets import SparkDataset
+from sparktrain.spark.datasets import SparkDataset, Validation
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import check_frame
 from sparktrain.spark.trainer import EarlyStoppingTrainer, fit_config_of, fit_on, prepare
@@ -42,6 +44,7 @@ from sparktrain.tuning.result import (
     in_words,
 )
 from sparktrain.tuning.shared_dataset import FirstLoad, SharedDataset
+from sparktrain.tuning.stages import TunableStage, trials_of
 from sparktrain.tuning.study import finished_trials, queue_again, study_with, without_optunas_log
 
 if TYPE_CHECKING:
@@ -57,9 +60,9 @@ _MEANING = "sparktrain.meaning_of_score"
 
 @keeping_interrupts()
 def tune(
-    trainer_for: TrainerFor,
+    trainer_for: TrainerFor | TunableStage,
     df: DataFrame,
-    validation: DataFrame | float | str | None = None,
+    validation: Validation = None,
     *,
     trials: int = 24,
     sampler: "optuna.samplers.BaseSampler | None" = None,
@@ -73,9 +76,11 @@ def tune(
 
     Args:
         trainer_for: Builds a trainer from an `optuna.Trial`. It cannot run Spark jobs, because
-            the workers hold the task slots.
+            the workers hold the task slots. Or a tabular stage, whose Params that are not set
+            are searched, beginning with their defaults.
         df: The training rows.
-        validation: As for `fit`. Every trial has the same validation rows.
+        validation: As for `fit`. Every trial has the same validation rows. A stage holds out
+            rows by its own Params.
         trials: How many finished trials the study should have, with those of earlier calls.
         sampler: Any of Optuna's. None is the study's own, or else a seeded `TPESampler`.
         pruner: Any of Optuna's. None is the study's own, or else a `MedianPruner` that begins
@@ -105,10 +110,25 @@ def tune(
         ['lr']
     """
     check_frame("df", df)
+    search = Search(trials, sampler, pruner, study, progress)
+    if not isinstance(trainer_for, TunableStage):
+        wanted = "a function from an optuna.Trial to an st.EarlyStoppingTrainer, or a tabular stage"
+        checks.require(callable(trainer_for), "trainer_for", trainer_for, wanted)
+        return _run_on_spark(search, trainer_for, df, validation)
+    wanted = "left out for a stage, which has validationFraction and validationIndicatorCol"
+    checks.require(validation is None, "validation", validation, wanted)
+    of_stage = trials_of(trainer_for, df)
+    search.begin_with(of_stage.first)
+    tuned = _run_on_spark(search, of_stage.trainer_for, of_stage.frame, of_stage.validation)
+    return replace(tuned, _chosen=of_stage.chosen(tuned.best_trial, tuned.best_result))
+
+
+def _run_on_spark(
+    search: "Search", trainer_for: TrainerFor, df: DataFrame, validation: Validation
+) -> TuningResult:
     spark = df.sparkSession
-    search = Search(trainer_for, trials, sampler, pruner, study, progress)
     with starting_python_workers(spark, None):
-        return search.run(SparkDataset(df, validation), lambda error: _is_down(spark, error))
+        return search.run(trainer_for, SparkDataset(df, validation), partial(_is_down, spark))
 
 
 def _is_down(spark: SparkSession, error: Exception) -> bool:
@@ -138,7 +158,6 @@ class Search:
 
     def __init__(
         self,
-        trainer_for: TrainerFor,
         trials: int,
         sampler: "optuna.samplers.BaseSampler | None" = None,
         pruner: "optuna.pruners.BasePruner | None" = None,
@@ -146,10 +165,7 @@ class Search:
         progress: bool | None = None,
     ) -> None:
         extras.require("optuna", "tune", "tune()")
-        wanted = "a function from an optuna.Trial to an st.EarlyStoppingTrainer"
-        checks.require(callable(trainer_for), "trainer_for", trainer_for, wanted)
         checks.whole("trials", trials)
-        self._trainer_for = trainer_for
         self._trials = trials
         self._display = TrialDisplay(progress)
         self._owns_study = study is None
@@ -162,8 +178,16 @@ class Search:
         self._meaning: dict[str, str] = {}
         self._checkpoint_dirs: dict[str, int] = {}
 
-    def run(self, dataset: SparkDataset, is_down: Callable[[Exception], bool]) -> TuningResult:
+    def begin_with(self, params: dict[str, Any]) -> None:
+        """Unless the study has begun."""
+        if not self._study.get_trials(deepcopy=False):
+            self._study.enqueue_trial(params)
+
+    def run(
+        self, trainer_for: TrainerFor, dataset: SparkDataset, is_down: Callable[[Exception], bool]
+    ) -> TuningResult:
         """`is_down` says whether a trial's error is the cluster's, which ends the search."""
+        self._trainer_for = trainer_for
         self._dataset = SharedDataset(dataset)
         self._is_down = is_down
         state = FAILED

@@ -58,8 +58,8 @@ class ArrowTable:
 
 
 def search(trainer_for, trials, table=None, is_down=lambda error: False, **options):
-    found = Search(trainer_for, trials, **{"pruner": NopPruner()} | options)
-    return found.run(table or ArrowTable(), is_down)
+    found = Search(trials, **{"pruner": NopPruner()} | options)
+    return found.run(trainer_for, table or ArrowTable(), is_down)
 
 
 def trainer(lr=0.1, epochs=2, score="loss", model=None, **options):
