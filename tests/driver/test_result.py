@@ -7,8 +7,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 import sparktrain as st
 from sparktrain.core import timeline
-from sparktrain.driver import fit
-from sparktrain.driver.fit_config import FitConfig
+from sparktrain.driver import fit, resume
 from sparktrain.driver.result import duration
 from sparktrain.worker import local
 from tests.support import iris
@@ -45,7 +44,7 @@ def test_the_timeline_gives_each_second_to_one_phase(monkeypatch):
 
     for module in (fit, timeline):
         monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
-    taking(1, FitConfig, "optimizers")
+    taking(1, resume, "fresh_state")
     taking(2, local.LocalLauncher, "launch")
     taking(4, local.LocalEngine, "start")
     taking(8, local.LocalEngine, "score")
