@@ -184,7 +184,7 @@ def main() -> None:
     job = load_job()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=job.MODEL)
-    parser.add_argument("--rows", type=int, default=96)
+    parser.add_argument("--rows", type=int, default=64)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--spread", type=float, default=1.2, help="of log lengths; 0 is even")
@@ -196,17 +196,19 @@ def main() -> None:
     seconds = []
     with local_session() as spark:
         spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", "true")
-        held_out = spark.createDataFrame(orders(job, 32, args.spread, seed=0))
+        held_out = spark.createDataFrame(orders(job, 16, args.spread, seed=0))
         for repeat in range(args.repeats):
             texts = orders(job, args.rows, args.spread, seed=repeat + 1)
             given = (job, args.model, spark.createDataFrame(texts), held_out, args.epochs)
             # Our first two fits adjoin, because Spark ends Python workers that idle for a minute.
             order = args.contenders if repeat % 2 else reversed(args.contenders)
-            fits = {name: CONTENDERS[name](*given) for name in order}
+            fits = {}
+            for name in order:
+                fits[name] = CONTENDERS[name](*given)
+                print(name, fits[name].curve, file=sys.stderr)
             target = max(fit.best for fit in fits.values())
             seconds.append({name: fit.seconds_to(target) for name, fit in fits.items()})
             curves.append({name: fit[:2] for name, fit in fits.items()})
-            print(curves[-1], file=sys.stderr)
             for name in args.contenders:
                 fit = fits[name]
                 times = (fit.first_step, fit.curve[-1][0], seconds[-1][name])

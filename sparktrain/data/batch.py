@@ -36,8 +36,8 @@ class Batch:
     padding: Tensor | None = None  # Of the last padded feature. Listeners may read it.
     feature_padding: dict[Key, Tensor] = field(default_factory=dict)  # By forward argument.
     mask_columns: dict[Key, Tensor] = field(default_factory=dict)  # label_masks without padding.
-    groups: Tensor | None = None
     _on_cpu: "Batch | None" = field(default=None, repr=False)
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return self.rows

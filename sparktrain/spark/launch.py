@@ -77,6 +77,8 @@ class SparkLauncher:
             if not self._tables.is_small:
                 probe(self._tables, self._broadcast, 0, timeout)
             return self._load(workers)
+        if (batching := self._spec.plan.batching) and batching.max_tokens:
+            return self._load_by_tokens(workers)
         limit = min(workers * self._rows_a_worker, _MOST_PROBED_ROWS)
         rows = probe(self._tables, self._broadcast, limit, timeout)
         if rows is not None and rows < limit:
@@ -90,6 +92,15 @@ class SparkLauncher:
             engine.close()
             return self._load(self._workers_for(rows))
         return engine
+
+    def _load_by_tokens(self, workers: int) -> Engine:
+        """Under `max_tokens`, only the loaded rows tell how many steps they make."""
+        engine = self._load(workers)
+        batches = sum(window.batches for shard in engine.shards for window in shard.windows)
+        if (busy := max(1, batches // FEWEST_STEPS_A_WORKER)) >= len(engine.shards):
+            return engine
+        engine.close()
+        return self._load(busy)
 
     def _workers_for(self, rows: int) -> int:
         return max(1, math.floor(rows / self._rows_a_worker))

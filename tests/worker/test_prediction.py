@@ -31,6 +31,18 @@ def test_outputs_are_the_models_own_without_dropout(dtype, kind):
     torch.testing.assert_close(torch.tensor(found.to_pylist(), dtype=dtype), model[0](x.to(dtype)))
 
 
+@pytest.mark.parametrize("max_tokens", [None, 12])
+def test_rows_go_by_length_and_come_back_in_their_order(max_tokens):
+    shapes = []
+    model = Echo(lambda x: shapes.append(x.shape) or x)
+    rows = [[float(index)] * length for index, length in enumerate([1, 6, 2, 6, 1, 2, 12, 1, 1])]
+    sampler = st.LengthSampler("x", max_tokens)
+    (found,) = predicted(model, {"x": rows}, features=st.Input("x", pad=-1), sampler=sampler)
+    assert found.to_pylist() == rows
+    assert {(1, 12), (2, 6)} <= set(shapes)
+    assert max(shape.numel() for shape in shapes) == 12
+
+
 def test_several_outputs_by_name():
     model = Echo(lambda x: {"low": x, "high": 10 * x})
     high, low = predicted(model, {"x": [1.0, 2.0, 3.0]}, {"high": False, "low": False})

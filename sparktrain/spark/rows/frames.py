@@ -102,8 +102,6 @@ class SplitFrames:
         """The Parquet files behind each of `frames`, or why only Spark can read them."""
         if self.draw and self.draw.method == Method.KEY:
             return Unreadable(f"Spark works out the sides of {self.draw.split}")
-        if self.plan.group_column:
-            return Unreadable("a group's rows must come together")
         names = [*self.plan.columns, *filter(None, [self.flag])]
         try:
             scans = [scan_of(frame, names) for frame in self.frames]

@@ -190,6 +190,8 @@ def _need_for_spark_shuffle(tables: SplitFrames) -> str | None:
         return f"{WORKER_SHUFFLE} is off"
     if not tables.plan.shuffle:
         return "shuffle=False keeps the table's order"
+    if tables.plan.group_column:
+        return "a group's rows must come together"
     if tables.draw and tables.draw.method not in (Method.HASH, Method.KEY):
         return "only Spark can draw this validation fraction"
     return None
