@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparktrain.core.errors import ConfigError
 from sparktrain.data.batch import Batch
+from sparktrain.model.metrics.groups import GroupRanks
 
 _MAX_CONFUSION_CLASSES = 4096
 _RANKING_BINS = 2**16
@@ -97,18 +98,20 @@ class Perplexity(Sums):
 
 
 class Ranks:
-    """recall@k, ndcg@k or mrr, from the true class's rank among the outputs.
+    """recall@k, ndcg@k, map@k or mrr, from the true class's rank among the outputs.
 
     Equal outputs share their ranks' gains, as in scikit-learn's NDCG, so a constant model scores by
     chance wherever the true class stands.
 
     Attributes:
         shapes: Those of the batches' outputs, which show whether the candidates are their rows.
+        by_group: Takes the place of all this where rows come in groups, with one output each.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.shapes: set[tuple[int, ...]] = set()
+        self.by_group = GroupRanks(name)
         self._family, _, k = name.partition("@")
         self._k = int(k) if k else None
         self._most_candidates = 0
@@ -132,7 +135,9 @@ class Ranks:
         if self._k is None:
             return 1 / ranks
         is_shown = (ranks <= min(self._k, len(ranks))).double()
-        return is_shown / (ranks + 1).log2() if self._family == "ndcg" else is_shown
+        if self._family == "recall":
+            return is_shown
+        return is_shown / ((ranks + 1).log2() if self._family == "ndcg" else ranks)
 
     def update(self, gains: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         self._add(self._width, np.array([weights @ gains, weights.sum()]))
@@ -142,16 +147,20 @@ class Ranks:
 
     def merge(self, other: "Ranks") -> None:
         self.shapes |= other.shapes
+        self.by_group.merge(other.by_group)
         self._most_candidates = max(self._most_candidates, other._most_candidates)
         for width, sums in other._by_width.items():
             self._add(width, sums)
 
     def compute(self, name: str) -> float:
+        if not self._by_width:
+            return self.by_group.compute()
         if self._k is not None and 0 < self._most_candidates <= self._k:
             raise ConfigError(
                 f"{name} ranks at most {self._most_candidates} candidates a row, so every model "
                 f"has the true one among its first {self._k}. Use a smaller k or 'mrr'. With "
-                "in-batch negatives you may also raise batch_size, and validate on more rows."
+                "in-batch negatives you may also raise batch_size, and validate on more rows. To "
+                "rank the rows of each query, set TrainingConfig(sampler=st.GroupSampler(column))."
             )
         # A short batch has fewer in-batch negatives, so its rows would rank too well.
         widths = [max(self._by_width)] if self._has_in_batch_negatives() else self._by_width

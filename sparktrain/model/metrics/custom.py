@@ -4,6 +4,7 @@ import copy
 import importlib
 import math
 import sys
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,12 +15,18 @@ from sparktrain.core.errors import ConfigError
 from sparktrain.core.nested import leaves
 
 MAX_STATE_BYTES = 2**27
+_INDEXES = "indexes"
 
 
 def is_torchmetric(value: object) -> bool:
     # Importing torchmetrics takes seconds, and whoever holds a metric has done so already.
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(value, library.Metric)
+
+
+def takes_groups(metric: Any) -> bool:
+    """Whether it is a retrieval metric, which calls them `indexes`."""
+    return any(_INDEXES in part.metric_state for part in _parts(metric))
 
 
 class TorchMetric:
@@ -39,6 +46,10 @@ class TorchMetric:
         self.classifies = _has_part(parts, "classification") or self._takes_sequences
         self.regresses = _has_part(parts, "regression")
         self._binary = _has_part(parts, "classification", "Binary")
+        self.takes_groups = takes_groups(metric)
+        self._takes_ranks = _has_part(parts, "retrieval")
+        self._takes_grades = any(getattr(part, "allow_non_binary_target", False) for part in parts)
+        self._groups_seen = 0
 
     @classmethod
     def counted_by(cls, metric: Any) -> "TorchMetric":
@@ -71,13 +82,26 @@ class TorchMetric:
         elif outputs.shape == labels.shape:
             outputs = outputs.squeeze(1)
             labels = labels.squeeze(1)
+        self._update(outputs, labels)
+
+    def update_groups(self, outputs: Tensor, labels: Tensor, groups: Tensor) -> None:
+        if self._takes_ranks and not outputs.isnan().any():
+            # torchmetrics never retrieves an output of 0 or less, and a sigmoid would make ties.
+            distinct, places = outputs.unique(return_inverse=True)
+            outputs = (places + 1) / len(distinct)
+        if not self._takes_grades:
+            labels = labels.masked_fill(labels > 0, 1).long()
+        self._update(outputs, labels, indexes=groups + self._groups_seen)
+        self._groups_seen += int(groups[-1]) + 1
+
+    def _update(self, outputs: Tensor, labels: Tensor, **groups: Tensor) -> None:
         # torchmetrics takes NaN for class 0, which may be the best that a model can predict.
         if outputs.isnan().any():
             self._spoiled = True
             return
         if self._metric.device != outputs.device:
             self._metric.to(outputs.device)
-        self._metric.update(outputs, labels)
+        self._metric.update(outputs, labels, **groups)
         self._updated = True
         states = [state for part in _parts(self._metric) for state in part.metric_state.values()]
         self._bytes_seen += sum(s[-1].nbytes for s in states if isinstance(s, list) and s)
@@ -110,7 +134,7 @@ class TorchMetric:
         if self._bytes_seen > MAX_STATE_BYTES:
             raise ConfigError(
                 f"{type(self._metric).__name__} keeps every row, and passed the limit of "
-                f"{MAX_STATE_BYTES // 2**20} MiB. Give it thresholds=, or use a metric's name."
+                f"{MAX_STATE_BYTES // 2**20} MiB. Use a metric's name, or thresholds= if it has it."
             )
 
 
@@ -132,11 +156,20 @@ def _gather_states(twins: tuple[Any, ...]) -> None:
         if key not in vars(twins[0]):
             continue  # A wrapper shows its inner metric's state, which must be gathered only once.
         states = [getattr(twin, key) for twin in twins]
+        if key == _INDEXES:
+            states = _numbered_apart(states)
         if isinstance(states[0], list):
             setattr(twins[0], key, [tensor for state in states for tensor in state])
         elif len(states) > 1:
             stacked = torch.stack(states)
             setattr(twins[0], key, stacked if reduce is None else reduce(stacked))
+
+
+def _numbered_apart(states: list[list[Tensor]]) -> list[list[Tensor]]:
+    """Each worker numbers its groups from 0."""
+    counts = (max((int(groups.max()) + 1 for groups in state), default=0) for state in states)
+    firsts = accumulate(counts, initial=0)
+    return [[g + first for g in state] for state, first in zip(states, firsts, strict=False)]
 
 
 def _plain(value: object) -> Any:

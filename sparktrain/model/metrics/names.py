@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 from sparktrain.core import checks
 from sparktrain.core.config import Key, TrainingConfig
 from sparktrain.core.errors import ConfigError
+from sparktrain.core.samplers import GroupSampler
 from sparktrain.model.loss.objective import losses_by_head
 from sparktrain.model.metrics import accumulators
-from sparktrain.model.metrics.custom import is_torchmetric
+from sparktrain.model.metrics.custom import is_torchmetric, takes_groups
 
 _ACCUMULATORS: dict[str, type] = {
     "loss": accumulators.Sums,
@@ -18,7 +19,7 @@ _ACCUMULATORS: dict[str, type] = {
     **dict.fromkeys(("auc", "auprc"), accumulators.Ranking),
     **dict.fromkeys(("mse", "rmse", "mae", "r2"), accumulators.Errors),
     "perplexity": accumulators.Perplexity,
-    **dict.fromkeys(("recall@k", "ndcg@k", "mrr"), accumulators.Ranks),
+    **dict.fromkeys(("recall@k", "ndcg@k", "map@k", "mrr"), accumulators.Ranks),
     "confusion_matrix": accumulators.Confusion,
 }
 LOWER_IS_BETTER = frozenset({"loss", "mse", "rmse", "mae", "perplexity"})
@@ -99,6 +100,11 @@ def check_metrics(setting: str, metrics: Mapping[str, object], config: TrainingC
                 raise ConfigError(
                     f"{setting}: torchmetrics cannot apply the row weights of weight="
                     f"{config.weight!r}. Use a metric's name, which can, or drop weight=."
+                )
+            if takes_groups(metric) and not isinstance(config.sampler, GroupSampler):
+                raise ConfigError(
+                    f"{setting}: {type(metric).__name__} needs to know each row's query. Set "
+                    "TrainingConfig(sampler=st.GroupSampler(column))."
                 )
             check_head(setting, key, losses_by_head(config), may_be_of_all=False)
 

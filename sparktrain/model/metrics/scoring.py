@@ -23,7 +23,7 @@ from sparktrain.model.metrics.custom import TorchMetric
 from sparktrain.model.metrics.validation_step import step_scores
 
 Scored = tuple[Any, Batch]
-# For each head, its output, labels and mask; then the row weights.
+# For each head, its output, labels and mask; then the row weights and the groups.
 _Parts = list[Tensor | None]
 
 # Small batches cost as much to score as large ones, so they are joined into chunks of this size.
@@ -198,6 +198,10 @@ class Scores:
             self._updated.add(key)
             return accumulator.observe(head.select(output), batch)
         is_custom = isinstance(accumulator, TorchMetric)
+        is_by_row = batch.groups is not None and head.select(output).numel() == batch.rows
+        if accumulator.takes_groups if is_custom else is_by_row and _is_rank(accumulator):
+            self._add_groups(key, head, output, batch)
+            return
         regresses = isinstance(accumulator, accumulators.Errors)
         classifies = accumulator.classifies or None if is_custom else not regresses
         for outputs, labels, weights in _elements(head, output, batch, classifies):
@@ -210,11 +214,43 @@ class Scores:
             rows = accumulator.on_device(outputs, labels)
             accumulator.update(*(t.numpy(force=True) for t in (rows, labels, weights)))
 
+    def _add_groups(self, key: str, head: Head, returned: Any, batch: Batch) -> None:
+        batch = batch.on_cpu
+        assert batch.groups is not None
+        output, labels, mask = _aligned(head, returned, batch)
+        weights = with_row_weights(mask, batch)
+        weights = torch.ones(batch.rows) if weights is None else weights
+        columns = (output, labels, weights)
+        if any(column.numel() != batch.rows for column in columns):
+            raise ConfigError(
+                f"{key} ranks the rows of each group, so it needs one output and one label a row, "
+                f"but their shapes are {list(output.shape)} and {list(labels.shape)}."
+            )
+        kept = weights.reshape(-1).cpu() > 0
+        output, labels, weights = (column.reshape(-1).cpu().double()[kept] for column in columns)
+        if not len(labels):
+            return
+        self._updated.add(key)
+        groups = batch.groups.cpu()[kept]
+        if isinstance(accumulator := self._accumulators[key], TorchMetric):
+            accumulator.update_groups(output, labels, groups)
+        elif labels.min() >= 0:
+            accumulator.by_group.update(output, labels, weights, groups)
+        else:
+            raise DataError(
+                f"{head.labels.title} holds {labels.min():g}, but {key} needs grades of 0 or more. "
+                "Give 0 to a row that is not relevant, or leave it out with label_masks=."
+            )
+
 
 def _accumulator(metric: object) -> object:
     if isinstance(metric, accumulators.Observer):
         return copy.deepcopy(metric)
     return names.accumulator_for(metric) if isinstance(metric, str) else TorchMetric(metric)
+
+
+def _is_rank(accumulator: object) -> bool:
+    return type(accumulator) is accumulators.Ranks
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
@@ -331,7 +367,8 @@ def _as_flags(head: Head, output: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
     if (odd := labels[(labels != 0) & (labels != 1)]).numel():
         raise DataError(
             f"{head.labels.title} holds {odd[0].item():g}, but a binary metric needs 0 or 1. "
-            "Recode the labels, or choose a regression metric such as 'mse'."
+            "Recode the labels, or choose a regression metric such as 'mse'. To rank rows by "
+            "graded labels, set TrainingConfig(sampler=st.GroupSampler(column))."
         )
     logits = as_logits(output, head.kind, exclusive=False)
     if logits.shape[1] > 1:
@@ -356,7 +393,7 @@ def _in_chunks(heads: list[Head], scored: Iterable[Scored]) -> Iterator[Scored]:
         if parts:
             held.append(parts)
             held_form = form
-            size = size + sum(p.numel() for p in parts[:-1:3] if p is not None)
+            size = size + sum(p.numel() for p in parts[:-2:3] if p is not None)
         else:
             yield output, batch
     if held:
@@ -375,7 +412,7 @@ def _parts(heads: list[Head], returned: Any, batch: Batch) -> _Parts:
         if not by_row or output.ndim > 2:
             return []
         parts += [head.output_of(returned), labels, batch.mask_for(head.name)]
-    return [*parts, batch.weights]
+    return [*parts, batch.weights, batch.groups]
 
 
 def _joined(heads: list[Head], held: list[_Parts]) -> Scored:
@@ -383,7 +420,11 @@ def _joined(heads: list[Head], held: list[_Parts]) -> Scored:
     joined: list[Any] = [None if column[0] is None else torch.cat(column) for column in columns]
     names = [head.name for head in heads]
     outputs, labels, masks = (
-        dict(zip(names, joined[index:-1:3], strict=True)) for index in range(3)
+        dict(zip(names, joined[index:-2:3], strict=True)) for index in range(3)
     )
-    batch = Batch(len(joined[0]), (), {}, labels.get(None, labels), masks, joined[-1])
+    batch = Batch(len(joined[0]), (), {}, labels.get(None, labels), masks, joined[-2])
+    if joined[-1] is not None:
+        counts = torch.stack([groups[-1] + 1 for groups in columns[-1]])
+        rows = torch.tensor([len(groups) for groups in columns[-1]], device=counts.device)
+        batch.groups = joined[-1] + (counts.cumsum(0) - counts).repeat_interleave(rows)
     return outputs.get(None, outputs), batch
