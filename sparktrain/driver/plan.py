@@ -146,6 +146,8 @@ class TrainingPlan:
             is_last = done == self.run.total_rounds
             if stopping.every_rounds is not None:
                 is_scored = done % stopping.every_rounds == 0
+            elif stopping.every_steps is not None:
+                is_scored = iteration % stopping.every_steps + len(steps) >= stopping.every_steps
             else:
                 is_scored = ends_epoch and (epoch + 1) % (stopping.every_epochs or 1) == 0
             is_snapshotted = ends_epoch or self._snapshot_is_due(done, is_scored)
@@ -174,9 +176,9 @@ class TrainingPlan:
             return True
         # A stretch can end only at a snapshot. It must end at a score that the schedule needs,
         # and before the weights of its scores are too many to bring back.
-        scores = min(interval, self._rounds_per_epoch) // (
-            self._fit_config.stopping.every_rounds or 1
-        )
+        stopping = self._fit_config.stopping
+        between = stopping.every_rounds or self._rounds_in(stopping.every_steps or 1)
+        scores = min(interval, self._rounds_per_epoch) // between
         must_end = self.schedule.follows_scores or scores * self._weight_bytes > 4 * STRETCH_BYTES
         return self._engine.runs_ahead and is_scored and must_end
 

@@ -40,7 +40,8 @@ def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
     stopping = fit_config.stopping
     settings: dict[str, Any] = {"score": (direction_of(fit_config), score_name(stopping))}
     if is_pruned:
-        settings["interval between scores"] = (stopping.every_epochs or 1, stopping.every_rounds)
+        interval = stopping.every_steps or (stopping.every_epochs or 1, stopping.every_rounds)
+        settings["interval between scores"] = interval
     if worker_metrics(stopping):
         settings |= {name: getattr(config, name) for name in ("labels", "label_masks", "weight")}
         settings["validation_step"] = config.validation_step

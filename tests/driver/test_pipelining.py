@@ -40,6 +40,7 @@ def untimed(result):
         (st.MaxEpochs(2), {"listeners": [st.ScoreListener()]}, [8, 8]),
         (st.MaxRounds(11), {}, [8, 3]),
         (st.MaxEpochs(2), {"every_rounds": 5}, [5, 3, 2, 5, 1]),
+        (st.MaxEpochs(2), {"every_steps": 9}, [5, 3, 2, 4, 2]),
         (st.MaxEpochs(1), {"strategy": replace(iris.STRATEGY, snapshot_rounds=3)}, [3, 3, 2]),
         (st.MaxLoss(0.0), {}, [1]),
         (st.MaxTime(1e-9), {}, [1]),

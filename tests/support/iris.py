@@ -51,7 +51,7 @@ def sgd(lr, **settings):
 
 def fit(*conditions, model=None, config=CONFIG, rows=TRAINING, validation=VALIDATION, **options):
     """`options` are those of `EarlyStoppingConfig` and of `simulate`."""
-    names = options.keys() & {"score", "maximize", "every_epochs", "every_rounds", "metrics"}
+    names = options.keys() & st.EarlyStoppingConfig.__dataclass_fields__.keys()
     stopping = st.EarlyStoppingConfig(conditions, **{name: options.pop(name) for name in names})
     options = {"workers": 2, "strategy": STRATEGY, **options}
     model = linear() if model is None else model

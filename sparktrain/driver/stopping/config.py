@@ -11,6 +11,8 @@ from sparktrain.driver.stopping.conditions import Condition
 from sparktrain.model.metrics import names
 from sparktrain.model.metrics.custom import is_torchmetric
 
+_INTERVALS = ("every_epochs", "every_rounds", "every_steps")
+
 
 @dataclass(frozen=True)
 class EarlyStoppingConfig:
@@ -27,6 +29,8 @@ class EarlyStoppingConfig:
         metrics: Names and torchmetrics metrics to watch, in a list or in a dict by the names to
             give them. They are taken in the score's pass, appear in `Progress.metrics`, and never
             stop a fit.
+        every_steps: Score after every so many steps instead, at the end of their round. Unlike
+            `every_rounds`, it means about the same on every engine.
 
     Example:
         >>> stopping = st.EarlyStoppingConfig([st.MaxEpochs(20), st.Patience(3)], score="auc")
@@ -40,6 +44,7 @@ class EarlyStoppingConfig:
     every_epochs: int | None = None
     every_rounds: int | None = None
     metrics: Sequence[Any] | Mapping[str, Any] = ()
+    every_steps: int | None = None
 
     def __post_init__(self) -> None:
         listed = isinstance(self.conditions, Sequence) and len(self.conditions) > 0
@@ -47,13 +52,11 @@ class EarlyStoppingConfig:
         wanted = "a list of one or more conditions, such as [st.MaxEpochs(10), st.Patience(3)]"
         checks.require(usable, "conditions", self.conditions, wanted)
         object.__setattr__(self, "conditions", tuple(self.conditions))
-        checks.whole("every_epochs", self.every_epochs, optional=True)
-        checks.whole("every_rounds", self.every_rounds, optional=True)
-        if self.every_epochs and self.every_rounds:
-            raise ConfigError(
-                f"every_epochs={self.every_epochs} and every_rounds={self.every_rounds} are both "
-                "set. Give one of them."
-            )
+        intervals = {name: getattr(self, name) for name in _INTERVALS}
+        for name, interval in intervals.items():
+            checks.whole(name, interval, optional=True)
+        if len(given := [f"{name}={n}" for name, n in intervals.items() if n]) > 1:
+            raise ConfigError(f"{' and '.join(given)} are set. Give one of them.")
         if self.maximize is not None:
             checks.flag("maximize", self.maximize)
         self._check_score()
