@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from sparktrain.core import checks
 from sparktrain.core.config import Input, TrainingConfig
 from sparktrain.core.records import Run
+from sparktrain.core.samplers import GroupSampler
 from sparktrain.core.seeding import seeded_torch
 from sparktrain.driver.stopping.conditions import MaxEpochs, Patience
 from sparktrain.driver.stopping.config import EarlyStoppingConfig, maximizes
@@ -101,6 +102,7 @@ def scoring_config(
         loss=nn.CrossEntropyLoss() if network.has_classes else network.loss,
         weight=weight,
         batch_size=batch_size,
+        sampler=GroupSampler(group) if group else None,
     )
 
 

@@ -15,10 +15,10 @@ def label_of(values, name="y"):
     values = np.asarray(values, float)
     return Label(
         name,
-        mean=values.mean(),
-        spread=values.std(),
-        low=values.min(),
-        high=values.max(),
+        mean=float(values.mean()),
+        spread=float(values.std()),
+        low=float(values.min()),
+        high=float(values.max()),
         quartiles=np.quantile(values, [0.25, 0.5, 0.75]).tolist(),
     )
 

@@ -140,3 +140,16 @@ def test_settings_that_cannot_work_are_refused(chosen, schema, message):
     schema = TableSchema(**{"features": [X], "labels": [Label("y")], **schema})
     with pytest.raises(st.ConfigError, match=message):
         plan(schema, Settings(**chosen), 100, 1)
+
+
+def test_a_ranking_learns_the_order_within_groups_and_not_their_levels():
+    random = np.random.default_rng(0)
+    groups = np.arange(2000) // 10
+    within = random.uniform(0, 0.2, 2000)
+    level = random.uniform(0, 0.8, 200)[groups]
+    # Among all rows the labels fall with x, and within a group they rise.
+    labels = np.floor(20 * within) * (10 - 12 * level)
+    x = (level + within)[:, None]
+    network = fitted([X], {"numbers": x}, labels, groups, objective="ranking")
+    scores = network(numbers=torch.tensor(x)).reshape(-1, 10)
+    assert metrics.ndcg_score(labels.reshape(-1, 10), scores) > 0.99
