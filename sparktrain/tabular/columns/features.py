@@ -222,8 +222,11 @@ class Describer:
         return replace(feature, unseen=unseen, zone=self._request.zone)
 
     def _bag(self, feature: Feature, sample: Sample) -> Found:
-        tokens, counts = _commonest(sample, _FEWEST_ROWS_A_CATEGORY)
-        if not tokens:
+        # Of short texts, the words that training met just once still tell much.
+        tokens, counts = _commonest(
+            sample, 1 if feature.kind == "text" else _FEWEST_ROWS_A_CATEGORY
+        )
+        if sample.rows.max(initial=0) < _FEWEST_ROWS_A_CATEGORY:
             return f"no {'word' if feature.kind == 'text' else 'tag'} in it repeats"
         return replace(feature, categories=tokens, counts=[min(n, self.rows) for n in counts])
 

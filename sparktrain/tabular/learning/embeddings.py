@@ -22,6 +22,7 @@ _CYCLES = ((1.0, 24), (7.0, 7), (YEAR, 24))
 _CALENDAR = ((1.0, 24), (6.0, 6), (365.0, 24), (30.0, 30))
 _DAYS_SINCE_MARCH_1968 = 671
 _LEAST_REPLACED = 0.002
+_DROPPED_WORDS = 0.5
 SHARPNESS = 20.0
 
 
@@ -232,8 +233,10 @@ class Bag(nn.Module):
         idf = 1 + ((1 + rows) / (1 + counts)).log().clamp(min=0)
         register(self, idf=F.pad(idf, (1, 0)))
         self.weight = nn.Parameter(torch.zeros(len(self.idf), size))
+        # Or a row's rare words would memorise its label.
+        self.dropout = _DROPPED_WORDS if feature.kind == "text" else 0.0
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens.long()
-        shares = F.normalize(self.idf[tokens], dim=1)
+        shares = F.dropout(F.normalize(self.idf[tokens], dim=1), self.dropout, self.training)
         return torch.bmm(shares[:, None], F.embedding(tokens, self.weight))[:, 0]

@@ -78,7 +78,7 @@ def test_arrays_of_text_or_ids_are_sets_of_tags():
 def test_free_text_is_found_and_read_as_its_words():
     reviews = [f"{'Good' if index % 2 else 'Très BAD,'} food! no. {index}" for index in range(40)]
     schema, roles = surveyed({"review": reviews, "town": ["New York", "San Juan"] * 20})
-    assert (roles["review"], roles["town"].kind) == (("text", "5 words"), "category")
+    assert (roles["review"], roles["town"].kind) == (("text", "45 words"), "category")
     found = read(schema, {"review": ["bad, bad TRÈS new", None, "—good—"], "town": [None] * 3})
     assert found["review"] == [{"bad", "très"}, set(), {"good"}]
     schema, _ = surveyed({"x": ["好吃", "不好"]}, text=["x"])
