@@ -32,6 +32,7 @@ from sparktrain.ml.params import ClassParams, ModuleParams, RegressionParams, To
 from sparktrain.ml.stages import TrainingStage
 from sparktrain.ml.stored.persistence import Contents
 from sparktrain.model.copying.building import private_copy
+from sparktrain.model.metrics.names import is_scalar
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import check_frame
 
@@ -276,7 +277,8 @@ class TorchRegressor(TorchEstimator, RegressionParams, Estimator[TorchRegression
                 "Leave one of them unset."
             )
         stopping = settings.stopping_config(self)
-        if link != "identity" and not expects.link and worker_metrics(stopping).keys() - {"loss"}:
+        compares = worker_metrics(stopping).keys() - {"loss"} and not is_scalar(stopping.score)
+        if link != "identity" and not expects.link and compares:
             raise ConfigError(
                 f"score={score_name(stopping)!r} would compare the labels with outputs on the "
                 f"{link} scale. Score by 'loss', or by a function of the model."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sparktrain.core.config import Input
 from sparktrain.core.errors import ConfigError
+from sparktrain.core.samplers import GroupSampler
 from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.stopping.config import maximizes, score_name, worker_metrics
 from sparktrain.model.loss.objective import losses_by_head
@@ -45,6 +46,8 @@ def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
     if worker_metrics(stopping):
         settings |= {name: getattr(config, name) for name in ("labels", "label_masks", "weight")}
         settings["validation_step"] = config.validation_step
+        is_grouped = isinstance(config.sampler, GroupSampler)
+        settings["GroupSampler"] = config.sampler.column if is_grouped else None
     head, metric = split(score_name(stopping))
     if isinstance(stopping.score, str) and metric == "loss":
         losses = losses_by_head(config).items()

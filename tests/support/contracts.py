@@ -95,11 +95,24 @@ def with_strategy(strategy, stopping):
     )
 
 
+def margins(model, batch):
+    logits = model(*batch.args)
+    return {"margin": (logits[:, 1] - logits[:, 0]) * (2 * batch.labels - 1)}
+
+
+def scored_by_a_step(contract):
+    return replace(contract, config=replace(contract.config, validation_step=margins))
+
+
 STRATEGIES = {
     "kept optimizer state": with_strategy(
         Strategy(local_steps=3, snapshot_rounds=2), blobs.epochs(2, score="auc")
     ),
-    "gradients": with_strategy(Strategy.gradient_averaging(4), blobs.epochs(2, score="auc")),
+    "gradients": scored_by_a_step(
+        with_strategy(
+            Strategy.gradient_averaging(4), blobs.epochs(2, score="margin", maximize=True)
+        )
+    ),
     "outer optimizer and own reducer": with_strategy(
         Strategy.diloco(4, optimizer_state="reset", all_reducer=lambda updates: updates[-1].values),
         st.EarlyStoppingConfig([st.MaxSteps(10)], every_rounds=3),
@@ -197,7 +210,10 @@ def with_tables(strategy):
 
 def with_sampler(model, config, table):
     """Workers with unequal numbers of steps, and rounds that begin within an epoch."""
-    return Contract(model, replace(config, shuffle=False), Strategy(local_steps=3), [table, table])
+    is_ranking = isinstance(config.sampler, st.GroupSampler)
+    stopping = blobs.epochs(1, score="ndcg@3" if is_ranking else "loss")
+    config = replace(config, shuffle=False)
+    return Contract(model, config, Strategy(local_steps=3), [table, table], stopping)
 
 
 CONTRACTS = {

@@ -10,8 +10,10 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.core import watchdog
+from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.simulation import simulate
 from sparktrain.model.metrics import validation_step
+from sparktrain.tuning.comparing import check_same_meaning, meaning_of_score
 from tests.support import blobs
 from tests.support.scoring import scored
 from tests.support.shards import Echo
@@ -174,3 +176,26 @@ def test_each_token_counts_as_progress_until_generating_looks_endless(monkeypatc
 
     by_step(generate, ["bleu"])
     assert moved == [True, True, True, False, False]
+
+
+def test_trials_whose_step_or_groups_differ_do_not_compare():
+    def meaning(factor=1, column="query"):
+        config = blobs.config(
+            validation_step=lambda model, batch: {"mrr": factor}, sampler=st.GroupSampler(column)
+        )
+        return meaning_of_score(
+            FitConfig(blobs.model(), config, blobs.epochs(1, score="mrr")), False
+        )
+
+    check_same_meaning(meaning(), meaning(), 1)
+    for other, name in ((meaning(2), "validation_step"), (meaning(column="day"), "GroupSampler")):
+        with pytest.raises(st.ConfigError, match=f"in its {name}"):
+            check_same_meaning(meaning(), other, 1)
+
+
+@pytest.mark.spark
+def test_evaluate_adds_all_that_the_step_returns(spark):
+    step = {"validation_step": lambda model, batch: {"twice": 2 * batch.labels}}
+    config = blobs.config(loss=nn.MSELoss(), **step)
+    df = spark.range(25, numPartitions=2).selectExpr("float(id + 3) AS x", "float(id) AS y")
+    assert st.evaluate(nn.Identity(), df, config) == pytest.approx({"loss": 9, "twice": 24})
