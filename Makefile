@@ -68,6 +68,7 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.autoscaling
 	$(RUN) python -m benchmarks.embeddings
 	$(RUN) python -m benchmarks.rare_ids
+	$(RUN) python -m benchmarks.recommender
 	$(RUN) python -m benchmarks.footprint
 	$(RUN) python -m benchmarks.scale
 	$(RUN) python -m benchmarks.prefetch

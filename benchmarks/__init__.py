@@ -10,6 +10,7 @@ python -m benchmarks.prefetch    the wait for batches when collate decodes image
 python -m benchmarks.footprint   the driver's and a worker's memory, in sizes of the model
 python -m benchmarks.embeddings  a large sparse table against DDP
 python -m benchmarks.rare_ids    how that table's rare ids learn, as workers are added
+python -m benchmarks.recommender the top ten on MovieLens, against MLlib's ALS
 python -m benchmarks.accuracy    Fashion-MNIST to early stopping, against the published score
 python -m benchmarks.inference   transform and predict against predict_batch_udf
 python -m benchmarks.strategies  the default strategy against DDP, as workers are added

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pyspark.sql import functions as F
 
 import sparktrain as st
 
@@ -30,16 +31,23 @@ def test_click_through_scores_several_times_within_its_one_epoch(spark):
     assert result.best_score > 0.75
 
 
-def test_two_towers_beat_the_mean_and_recommend_unseen_movies(spark, request):
+def test_two_towers_recommend_unseen_movies_and_grow_for_new_ones(spark, tmp_path):
     towers = job("two_towers")
-    session = spark.newSession()
-    request.addfinalizer(session.catalog.clearCache)
-    ratings = towers.read_ratings(session, None).where("userId <= 200")
-    result, rmse = towers.train(ratings, epochs=3, workers=2)
-    assert rmse < 0.92 * ratings.selectExpr("stddev(rating)").head()[0]
-    titles = towers.recommend(result.best_model, ratings, user=15)
-    seen = {row.title for row in ratings.where("userId = 15").collect()}
-    assert len(set(titles) - seen) == 5
+    ratings = towers.read_ratings(spark.newSession(), None)
+    ratings = ratings.withColumn("movieId", F.concat(F.lit("m"), "movieId"))
+    first = towers.train(ratings.where("int(userId) <= 150"), tmp_path / "first", epochs=2)
+    today = ratings.where("int(userId) <= 200")
+    second = towers.train(today, tmp_path / "second", tmp_path / "first", epochs=1)
+    known, grown = (result.best_model.ids.to_arrow() for result in (first, second))
+    assert len(grown) > len(known) and grown[: len(known)] == known
+    # Ten movies at random give about 0.003.
+    assert second.best_score > 0.04
+
+    top_ten = dict(towers.recommend(second.best_model, today).collect())
+    seen = dict(today.groupBy("userId").agg(F.collect_list("movieId")).collect())
+    assert top_ten.keys() == seen.keys()
+    rated = set().union(*seen.values())
+    assert all(len(rated.intersection(top_ten[user]) - set(seen[user])) == 10 for user in seen)
 
 
 def test_sequences_learn_both_heads(spark):
