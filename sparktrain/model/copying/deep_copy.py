@@ -28,6 +28,7 @@ from sparktrain.model.copying.references import (
     is_installed,
     shared_objects,
     user_globals,
+    without_collections,
 )
 from sparktrain.model.copying.serialization import Reduced
 
@@ -36,6 +37,7 @@ ReduceRule = Callable[[Any], Reduced]
 _FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__dict__", "__qualname__", "__module__")
 
 
+@without_collections()
 def deep_copy(
     value: object,
     *linked: object,

@@ -4,8 +4,9 @@ import dis
 import gc
 import sys
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from logging import Logger
 from pathlib import Path
@@ -26,7 +27,22 @@ from sparktrain.model.copying import serialization
 
 _WEAK = (weakref.ref, *weakref.ProxyTypes)
 NEVER_COPIED = (type, ModuleType, CodeType, FrameType, Enum, Logger, torch.jit.ScriptFunction)
+_CODE = (FunctionType, *NEVER_COPIED)
+# Most of a model is these: each module has a dozen.
+_CONTAINERS = (OrderedDict, dict, set, list, tuple)
 _ALWAYS_INSTALLED = sys.stdlib_module_names | {"sparktrain", "pyspark", "py4j", "torch"}
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes many objects and no garbage. Each full collection reads them all."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def refers_to(root: object, objects: Iterable[object]) -> bool:
@@ -34,6 +50,7 @@ def refers_to(root: object, objects: Iterable[object]) -> bool:
     return any(id(value) in seen for value in objects)
 
 
+@without_collections()
 def reachable(roots: Iterable[object]) -> list[Any]:
     """All that `roots` lead to, and the global variables of the packages whose code they use."""
     seen, _ = _walk([*roots], through_code=True)
@@ -52,8 +69,7 @@ def share_state(first: object, second: object) -> bool:
     ours, theirs = (_walk([root], through_code=True)[0] for root in (first, second))
     shared = (ours[key] for key in ours.keys() & theirs.keys())
     return any(
-        is_a(value, CellType)
-        or (_has_identity(value) and not is_a(value, (FunctionType, *NEVER_COPIED)))
+        is_a(value, CellType) or (_has_identity(value) and not is_a(value, _CODE))
         for value in shared
     )
 
@@ -94,7 +110,7 @@ def _walk(roots: list[Any], through_code: bool) -> tuple[dict[int, Any], dict[in
         for child in _referents(parent, through_code):
             if type(child) in (str, int, float, bool, bytes) or child is None:
                 continue
-            if through_code or not is_a(child, (FunctionType, *NEVER_COPIED)):
+            if through_code or type(child) in _CONTAINERS or not is_a(child, _CODE):
                 referrers[id(child)].append(id(parent))
                 if id(child) not in seen:
                     seen[id(child)] = child
@@ -103,6 +119,8 @@ def _walk(roots: list[Any], through_code: bool) -> tuple[dict[int, Any], dict[in
 
 
 def _referents(value: object, through_code: bool) -> list[Any]:
+    if type(value) in _CONTAINERS:
+        return gc.get_referents(value)
     if type(value) in _WEAK:
         try:
             return [serialization.referent(value)] if through_code else []

@@ -311,4 +311,9 @@ def import_state(
         entries = state if name == whole else state.setdefault(indices[named[name]], {})
         entries[entry] = decode_entry(kind, tensor)
     groups = optimizer.state_dict()["param_groups"]
+    for group in groups:
+        # torch searches these for each tensor, which in a list takes quadratic time.
+        listed = group["params"]
+        span = range(listed[0], listed[-1] + 1) if listed else range(0)
+        group["params"] = span if listed == list(span) else listed
     optimizer.load_state_dict({"state": state, "param_groups": groups})
