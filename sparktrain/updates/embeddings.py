@@ -15,11 +15,13 @@ from sparktrain.core.private_apis import sparse_entries
 from sparktrain.model.copying.copy_on_write import lazy_copy, still_shared, take_back
 from sparktrain.model.weights import all_finite, storage_of
 from sparktrain.updates.optim.optimizers import sparse_parameters
-from sparktrain.updates.optim.row_kernels import write_rows
+from sparktrain.updates.optim.row_kernels import read_rows, write_rows
 from sparktrain.updates.rows import RowSum, distinct
 
 # Bounds the memory of a long round's list of rows.
 _MOST_LISTED = 64
+# Once it has freed a block, glibc keeps twice that for reuse. It heeds blocks under 32 MiB.
+_KEPT_BLOCK_BYTES = 2**25 - 2**16
 
 
 def find_tables(model: nn.Module, trainable: Mapping[str, Tensor]) -> list[str]:
@@ -102,6 +104,8 @@ class EmbeddingTable:
         self._changed_in = torch.full((len(weight),), -1, dtype=torch.int32, device=weight.device)
         # None while it is unknown which rows were written.
         self._clone = lazy_copy(weight)
+        # Or each round would get the memory for its rows from the system anew, page by page.
+        torch.empty(_KEPT_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
 
     def before_optimizer(self, moves_only_rows: bool, keeps_writes_apart: bool) -> None:
         """Note the rows that the optimizer is about to change."""
@@ -162,7 +166,7 @@ class EmbeddingTable:
     def delta(self, writes: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
         """The touched rows, and the weight minus `start` and `writes` in them."""
         rows = self.touched()
-        delta = self._rows(self.weight, rows).sub_(self._rows(self.start, rows))
+        delta = self._weight_of(rows).to(self.dtype).sub_(self.start_of(rows))
         if writes is not None:
             delta.index_add_(0, torch.searchsorted(rows, writes[0]), writes[1], alpha=-1)
         return rows, delta
@@ -170,8 +174,13 @@ class EmbeddingTable:
     def _rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
         return tensor.detach().index_select(0, rows).to(self.dtype)
 
+    def _weight_of(self, rows: Tensor) -> Tensor:
+        """Faster than `_rows`, but only after `touched`, because it forgets any write."""
+        with self._writing() as weight:
+            return read_rows(weight, rows)
+
     def start_of(self, rows: Tensor) -> Tensor:
-        return self._rows(self.start, rows)
+        return read_rows(self.start, rows).to(self.dtype)
 
     def write(self, rows: Tensor, values: Tensor, old: Tensor) -> bool:
         """Set rows of the weight and of `start`, which were `old`. False if any is not finite."""
@@ -186,8 +195,8 @@ class EmbeddingTable:
         """Give `start` the weight's touched rows. False if any is not finite."""
         self.touched()
         rows = self._touched.take()
-        values = self.weight.detach().index_select(0, rows)
-        self._undo.append((rows, self.start.index_select(0, rows)))
+        values = self._weight_of(rows)
+        self._undo.append((rows, read_rows(self.start, rows)))
         write_rows(self.start, rows, values)
         return all_finite(values)
 
@@ -210,7 +219,7 @@ class EmbeddingTable:
         self._writes = RowSum()
         if len(rows := self._touched.take()):
             with self._writing() as weight:
-                write_rows(weight, rows, self.start.index_select(0, rows))
+                write_rows(weight, rows, read_rows(self.start, rows))
 
     def differs(self) -> bool:
         rows = self.touched()

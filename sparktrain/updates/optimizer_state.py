@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparktrain.model.weights import is_set_to, storage_of
 from sparktrain.updates.embeddings import parameter_of
-from sparktrain.updates.optim.row_kernels import write_rows
+from sparktrain.updates.optim.row_kernels import read_rows, write_rows
 from sparktrain.updates.replica import Replica
 from sparktrain.updates.update import StateAverager, with_prefix
 
@@ -22,7 +22,7 @@ def offer(replica: Replica, averager: StateAverager, weight: float, in_place: bo
     writable = _writable(state, replica) if in_place else set()
     for key, tensor in state.items():
         if (table := replica.table_of(key, tensor)) is not None:
-            terms = tensor.index_select(0, stepped[table]).to(table.dtype).mul_(weight)
+            terms = read_rows(tensor, stepped[table]).to(table.dtype).mul_(weight)
             averager.put_rows(_STATE + key, stepped[table], terms, weight)
         else:
             averager.put(_STATE + key, tensor, weight, key in writable)

@@ -10,7 +10,7 @@ from sparktrain.core import private_apis
 from sparktrain.core.config import OptimizerFactory
 from sparktrain.model.weights import Tensors, as_real, copied
 from sparktrain.updates.optim import optimizers
-from sparktrain.updates.optim.row_kernels import write_rows
+from sparktrain.updates.optim.row_kernels import read_rows, write_rows
 from sparktrain.updates.replica import Replica
 
 _FLAT = "flat"
@@ -80,7 +80,7 @@ class OuterSGD:
         if (momentum := self._momentum.get(name + _MOMENTUM)) is None:
             self._step(start, delta, None)
         else:
-            self._step(start, delta, in_rows := momentum.index_select(0, rows))
+            self._step(start, delta, in_rows := read_rows(momentum, rows))
             write_rows(momentum, rows, in_rows)
         return delta
 

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from sparktrain.model.weights import Tensors
+from sparktrain.updates.optim.row_kernels import read_rows
 from sparktrain.updates.replica import Replica
 from sparktrain.updates.snapshot import Held, RowPatch, SnapshotPatch
+
+# Beyond this share of its rows, a table travels whole, which spares each end a copy.
+_MOST_CHANGED = 0.5
 
 
 def patch_for(
@@ -30,13 +34,14 @@ def patch_for(
             # Where an earlier fit left momentum, it may have been in the flat tensor.
             "outer": is_held or not held.names[part],
         }[part]
-        if table is None or not is_by_row:
-            # A view's pickle would hold all the memory that it is cut from.
-            return tensor.detach().to("cpu", copy=not _fills_its_memory(tensor))
-        # A receiver that lacks the state has seen no step of it, because workers began without it.
-        rows = table.changed_since(held.before_round[part] if is_held else 0)
-        fill = replica.fill_of(key) if part == "optimizer" else 0.0
-        return RowPatch(rows.cpu(), tensor.index_select(0, rows).cpu(), len(tensor), fill)
+        if table is not None and is_by_row:
+            # A receiver that lacks the state has seen no step of it: workers began without it.
+            rows = table.changed_since(held.before_round[part] if is_held else 0)
+            fill = replica.fill_of(key) if part == "optimizer" else 0.0
+            if len(rows) <= _MOST_CHANGED * len(tensor):
+                return RowPatch(rows.cpu(), read_rows(tensor, rows).cpu(), len(tensor), fill)
+        # A view's pickle would hold all the memory that it is cut from.
+        return tensor.detach().to("cpu", copy=not _fills_its_memory(tensor))
 
     parts = {
         part: {key: entry(part, key, tensor) for key, tensor in part_of(part).items()}

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from sparktrain.updates.optim.row_kernels import sum_rows
 
 
 class Rows(NamedTuple):
@@ -39,16 +40,7 @@ class RowSum:
     def total(self) -> Rows:
         """Each index once, in order. The tensors are shared, so leave them as they are."""
         if not self.is_summed:
-            indices = distinct([part.indices for part in self.parts])
-            like = self.parts[0].values
-            dtype = torch.promote_types(like.dtype, torch.float32)
-            values = like.new_zeros(len(indices), like.shape[1], dtype=dtype)
-            weights = like.new_zeros(len(indices), dtype=torch.float32)
-            for part in self.parts:
-                positions = _positions(indices, part.indices)
-                values.index_add_(0, positions, part.values.to(dtype))
-                weights.index_add_(0, positions, part.weights)
-            self.parts = [Rows(indices, values, weights)]
+            self.parts = [_summed(self.joined())]
             self.is_summed = True
         return self.parts[0]
 
@@ -58,6 +50,17 @@ class RowSum:
         return indices, values / weights.unsqueeze(1)
 
 
+def _summed(terms: Rows) -> Rows:
+    values = terms.values.to(torch.promote_types(terms.values.dtype, torch.float32))
+    columns = (values, terms.weights.unsqueeze(1))
+    if values.is_cpu:
+        indices, *sums = sum_rows(terms.indices, *columns)
+    else:
+        indices, positions = terms.indices.unique(return_inverse=True)
+        sums = [c.new_zeros(len(indices), c.shape[1]).index_add_(0, positions, c) for c in columns]
+    return Rows(indices, sums[0], sums[1].squeeze(1))
+
+
 def distinct(indices: Sequence[Tensor]) -> Tensor:
     """`torch.unique` of them all. On the CPU, NumPy sorts several times faster."""
     joined = torch.cat(list(indices))
@@ -65,10 +68,3 @@ def distinct(indices: Sequence[Tensor]) -> Tensor:
         return joined.unique()
     joined.numpy().sort()
     return joined.unique_consecutive()
-
-
-def _positions(ordered: Tensor, wanted: Tensor) -> Tensor:
-    if not ordered.is_cpu:
-        return torch.searchsorted(ordered, wanted)
-    # NumPy starts from the last hit, which pays when `wanted` is in order too.
-    return torch.from_numpy(np.searchsorted(ordered.numpy(), wanted.numpy()))

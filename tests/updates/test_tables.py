@@ -292,7 +292,7 @@ def test_no_round_after_the_first_works_on_a_whole_table(monkeypatch, optimizer,
     fit(Towers(head=False, length=length), ROWS, workers=2, optimizer=optimizer, strategy=strategy)
     views = {"select", "as_strided", "detach", "_lazy_clone", "is_set_to", "view", "alias"}
     by_row = {"embedding", "_embedding_bag", "index_select", "index_copy_", "index_fill_"}
-    assert "index_select" in whole
+    assert "embedding" in whole
     assert whole <= views | by_row
     # A copy on write would have moved it.
     assert len(addresses) == 1

@@ -8,24 +8,57 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 from torch.optim import Adagrad, Optimizer
 
 from sparktrain.core import private_apis
 from sparktrain.core.private_apis import has_step_hooks, sparse_entries
 
 
+def read_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """`table.index_select(0, rows)`. It parts the table from a lazy copy, as a write would."""
+    if not (table.is_cpu and table.is_contiguous() and table.numel() and len(rows)):
+        return table.index_select(0, rows)
+    found = torch.empty(len(rows), table.shape[1], dtype=table.dtype, device=table.device)
+    # In any other mode, NumPy takes the rows into a buffer first.
+    _bytes(table).take(rows.numpy(), 0, out=_bytes(found), mode="clip")
+    return found
+
+
 def write_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
     """`table.index_copy_(0, rows, values)`."""
     if table.is_cpu and table.is_contiguous() and values.numel():
-        _records(table)[rows.numpy()] = _records(values.contiguous())
+        _records(table).put(rows.numpy(), _records(values.contiguous()))
     else:
         table.index_copy_(0, rows, values)
 
 
+def sum_rows(indices: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
+    """Each index once and in order, and of each matrix the sums of its rows, in their order."""
+    bits = len(indices).bit_length()
+    # With the position in its low bits, NumPy's fastest sort is stable.
+    keys = indices.numpy().astype(np.int64, copy=False) << bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    order = torch.from_numpy(keys & (2**bits - 1))
+    keys >>= bits
+    is_first = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
+    starts = torch.from_numpy(is_first.nonzero()[0])
+    sums = (embedding_bag(order, t.detach().contiguous(), starts, mode="sum") for t in terms)
+    return torch.from_numpy(keys.take(starts.numpy())), *sums
+
+
+def _bytes(matrix: Tensor) -> np.ndarray:
+    """Each row's, in the same memory."""
+    # With one row or column, a contiguous tensor may have other strides.
+    return matrix.detach().as_strided(matrix.shape, [matrix.shape[1], 1]).view(torch.uint8).numpy()
+
+
 def _records(matrix: Tensor) -> np.ndarray:
-    """Each row as one element, in the same memory."""
-    flat = matrix.detach().as_strided([matrix.numel()], [1])
-    return flat.view(torch.uint8).numpy().view(f"V{matrix[0].nbytes}")
+    """Each row as one element."""
+    rows = _bytes(matrix)
+    return rows.view(f"V{rows.shape[1]}")
 
 
 def step(optimizer: Optimizer) -> None:
@@ -61,24 +94,10 @@ def _adagrad(
 ) -> None:
     state["step"] += 1
     rate = float(group["lr"]) / (1 + (state["step"].item() - 1) * group["lr_decay"])
-    rows, values = _coalesced(gradient)
-    sums = state["sum"].index_select(0, rows).add_(values.square())
+    indices, terms = sparse_entries(gradient)
+    rows, values = sum_rows(indices[0], terms)
+    sums = read_rows(state["sum"], rows).add_(values.square())
     write_rows(state["sum"], rows, sums)
     values.div_(sums.sqrt_().add_(group["eps"]))
-    stepped = table.index_select(0, rows).add_(values, alpha=rate if group["maximize"] else -rate)
+    stepped = read_rows(table, rows).add_(values, alpha=rate if group["maximize"] else -rate)
     write_rows(table, rows, stepped)
-
-
-def _coalesced(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row once, with the sum of its terms in their order."""
-    indices, values = sparse_entries(gradient)
-    count = len(values)
-    # With the position in its low digits, NumPy's fastest sort is stable.
-    keys = np.sort(indices[0].numpy() * count + np.arange(count))
-    rows = keys // count
-    starts = np.flatnonzero(np.diff(rows, prepend=-1))
-    order = torch.from_numpy(keys - rows * count)
-    sums = torch.nn.functional.embedding_bag(
-        order, values.detach().contiguous(), torch.from_numpy(starts), mode="sum"
-    )
-    return torch.from_numpy(rows[starts]), sums

@@ -43,7 +43,7 @@ def test_adagrad_steps_as_torchs_does(settings):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("width", "rows"), [(3, [4, 1]), (1, [2]), (3, [])])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_write_rows_is_index_copy(dtype, width, rows, is_transposed):
+def test_rows_are_written_and_read_as_by_torch(dtype, width, rows, is_transposed):
     table = torch.randn(width, 5, dtype=dtype).t()
     table = table if is_transposed else table.contiguous()
     rows = torch.tensor(rows, dtype=torch.int64)
@@ -51,3 +51,16 @@ def test_write_rows_is_index_copy(dtype, width, rows, is_transposed):
     expected = table.index_copy(0, rows, values)
     row_kernels.write_rows(table, rows, values)
     assert torch.equal(table, expected)
+    assert torch.equal(row_kernels.read_rows(table, rows), values)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("count", "width"), [(0, 3), (1, 1), (256, 1), (500, 19)])
+def test_sum_rows_adds_in_order_to_the_bit(dtype, count, width):
+    indices, terms = torch.randint(12, [count]) * 10**8, torch.randn(count, width, dtype=dtype)
+    expected = {}
+    for index, term in zip(indices.tolist(), terms, strict=True):
+        expected[index] = expected.get(index, 0) + term
+    rows, sums = row_kernels.sum_rows(indices, terms)
+    assert rows.tolist() == sorted(expected)
+    assert sums.tolist() == [expected[row].tolist() for row in sorted(expected)]
