@@ -64,6 +64,7 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.speed --workload all --contenders all
 	$(RUN) python -m benchmarks.plot
 	$(RUN) python -m benchmarks.overhead
+	$(RUN) python -m benchmarks.workers
 	$(RUN) python -m benchmarks.loading
 	$(RUN) python -m benchmarks.autoscaling
 	$(RUN) python -m benchmarks.embeddings

@@ -2,7 +2,8 @@
 
 python -m benchmarks.speed       training time against other trainers
 python -m benchmarks.plot        a picture of the last speed run
-python -m benchmarks.overhead    fixed cost of a fit and of a round
+python -m benchmarks.overhead    fixed cost of a fit and of a round, and how it grows
+python -m benchmarks.workers     the steps' share of an epoch, start and recovery, as workers grow
 python -m benchmarks.loading     a fit of one round and evaluate, against Spark's shuffle and scan
 python -m benchmarks.autoscaling a fit under dynamic allocation, against a static cluster
 python -m benchmarks.scale       time and memory as a table grows

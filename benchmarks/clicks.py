@@ -101,6 +101,7 @@ def ddp_rank(data: Path, table_rows: int, batch_size: int, seed: int) -> tuple[f
         began = time.monotonic()
         train(DistributedDataParallel(model), log, batch_size)
         ended = time.monotonic()
+        dist.barrier()  # So that no rank closes its sockets under the other's last exchange.
         return began, ended, loss_on(model, Log.read(data / "test"))
     finally:
         dist.destroy_process_group()

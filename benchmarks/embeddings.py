@@ -74,11 +74,18 @@ def ours(
     }
 
 
-def ddp(data: Path, seed: int) -> Figures:
+def ddp(data: Path, seed: int, tries: int = 3) -> Figures:
+    """A rank with sparse gradients has been seen to crash. Only the try that ends is timed."""
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=True, use_gpu=False)
     started = time.monotonic()
-    with processes.deadline(TIMEOUT):
-        began, ended, loss = distributor.run(clicks.ddp_rank, data, IDS, BATCH_SIZE, seed)
+    try:
+        with processes.deadline(TIMEOUT):
+            began, ended, loss = distributor.run(clicks.ddp_rank, data, IDS, BATCH_SIZE, seed)
+    except RuntimeError as error:
+        if tries == 1:
+            raise
+        print(f"DDP failed, and runs again: {error}", file=sys.stderr, flush=True)
+        return ddp(data, seed, tries - 1)
     return {"seconds": ended - started, "training": ended - began, "loss": loss}
 
 

@@ -1,4 +1,7 @@
-"""The fixed costs: of a later fit on a tiny or a wide table, and of a round with a tiny model."""
+"""The fixed costs: of a later fit on a tiny or a wide table, and of a round with a tiny model.
+
+It also checks that the cost is linear in parameter tensors and in rounds.
+"""
 
 import argparse
 import statistics
@@ -17,7 +20,7 @@ from pyspark.sql import functions as F
 from torch import nn
 
 import sparktrain as st
-from benchmarks import WORKERS, output
+from benchmarks import WORKERS, linearity, output
 from benchmarks.session import local_session
 
 BATCH_SIZE = 8
@@ -117,7 +120,8 @@ def main() -> None:
         "round": rounds,
         "plain_step": steps,
     }
-    output.publish("overhead", markdown, {"seconds": seconds})
+    growth, growing = linearity.check()
+    output.publish("overhead", f"{markdown}\n{growth}", {"seconds": seconds, "growth": growing})
 
 
 if __name__ == "__main__":
