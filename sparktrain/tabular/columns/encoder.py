@@ -17,6 +17,7 @@ from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 
 # Of a row's words or tags, the commonest so many count.
 MOST_TOKENS = 512
+_FEW_ROWS = 16
 
 Arguments = dict[str, np.ndarray | pa.ListArray]
 
@@ -29,13 +30,13 @@ class _Vocabulary:
         self._array = pa.array(known, kind)
 
     @cached_property
-    def _places(self) -> dict[str | float | None, int]:
+    def places(self) -> dict[str | float | None, int]:
         return {value: place for place, value in enumerate(self._known, 1)}
 
     def find(self, values: pa.Array) -> np.ndarray:
         # Arrow hashes all known values in every call, which would be most of a small request.
         if 16 * len(values) < len(self._known):
-            return np.array([self._places.get(value, 0) for value in values.to_pylist()], np.int32)
+            return np.array([self.places.get(value, 0) for value in values.to_pylist()], np.int32)
         return pc.index_in(values, self._array).fill_null(-1).to_numpy() + 1
 
     @cached_property
@@ -128,8 +129,15 @@ class Encoder:
 
     def _category(self, feature: Feature, array: pa.Array) -> np.ndarray:
         cells = self._cells(feature.name)
-        text, places = cells.categories(array, feature.zone, feature.format == "raw")
         vocabulary = self._vocabularies[id(feature)]
+        # A request of a few known categories needs no tidying.
+        if len(array) <= _FEW_ROWS and array.type == pa.string():
+            few = array.to_pylist()
+            if all(
+                c in vocabulary.places and str(c).lower() not in cells.missing_values for c in few
+            ):
+                return np.array([vocabulary.places[cell] for cell in few])
+        text, places = cells.categories(array, feature.zone, feature.format == "raw")
         if scalar_kind(array.type) == "number" and text.null_count < len(text):
             if vocabulary.unpadded is None:
                 raise DataError(

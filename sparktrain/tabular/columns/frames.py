@@ -24,8 +24,9 @@ def to_arrow(frame: pd.DataFrame, columns: Sequence[str], schema: TableSchema) -
 
 
 def _array(name: str, series: pd.Series, decimal_mark: str) -> pa.Array:
-    if series.dtype != object or pd.api.types.infer_dtype(series) == "string":
-        return pa.array(series, from_pandas=True)
+    values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series
+    if values.dtype != object or pd.api.types.infer_dtype(values) == "string":
+        return pa.array(values, from_pandas=True)
     cells = list(map(_plain, series))
     types = set(map(type, cells)) - {type(None)}
     if types & {list, dict}:
