@@ -20,9 +20,9 @@ class Sampler:
 class GroupSampler(Sampler):
     """Keeps the rows with one value of `column`, such as a query's, in one batch on one worker.
 
-    `batch_size` is the most rows of a batch, but a larger group goes whole. A validation fraction
-    holds out whole groups. `Batch.groups` numbers a batch's groups, and a loss with a parameter
-    called `groups` gets that tensor.
+    `batch_size` is the most rows of a batch, but a larger group goes whole, up to a million rows. A
+    validation fraction holds out whole groups. `Batch.groups` numbers a batch's groups, and a loss
+    with a parameter called `groups` gets that tensor.
     """
 
 

@@ -14,10 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain.core.errors import DataError
 from sparktrain.core.samplers import GroupSampler, LengthSampler
 from sparktrain.data.columns import spans
 
 WINDOW_ROWS = 2**16
+# Above a window's rows, so that a window's end falls in any larger group and finds it.
+MOST_GROUP_ROWS = 1_000_000
 # Lengths within this factor of each other may take each other's places.
 _BAND = 1.05
 _MOST_PADDING = 0.1
@@ -51,8 +54,19 @@ class Batching:
         count = math.ceil(len(keys) / WINDOW_ROWS)
         stops = [len(keys) * (index + 1) // count for index in range(count)]
         if isinstance(self.sampler, GroupSampler):
-            stops = sorted({group_at(keys, stop - 1).stop for stop in stops})
+            stops = sorted({self.group_at(keys, stop - 1).stop for stop in stops})
         return pairwise([0, *self._without_single_rows(stops)])
+
+    def group_at(self, keys: np.ndarray, row: int) -> range:
+        """The rows of this row's group."""
+        group = range(row + 1 - _leading(keys[row::-1]), row + _leading(keys[row:]))
+        if len(group) > MOST_GROUP_ROWS:
+            raise DataError(
+                f"column {self.sampler.column!r} has one value in more than {MOST_GROUP_ROWS:,} "
+                "rows, which GroupSampler would put in one batch. Group by a finer column, or "
+                "filter or sample that group."
+            )
+        return group
 
     def in_order(self, keys: np.ndarray) -> Iterator[np.ndarray]:
         """The rows of all a shard's batches, for scoring and predicting."""
@@ -128,11 +142,6 @@ class Batching:
 def _work(lengths: np.ndarray) -> float:
     longest = float(lengths.max())
     return len(lengths) * longest * (1 + longest / _ATTENTION_LENGTH)
-
-
-def group_at(keys: np.ndarray, row: int) -> range:
-    """The rows of this row's group."""
-    return range(row + 1 - _leading(keys[row::-1]), row + _leading(keys[row:]))
 
 
 def _leading(keys: np.ndarray) -> int:

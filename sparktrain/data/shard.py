@@ -13,7 +13,6 @@ from torch import Tensor
 
 from sparktrain.data import scratch
 from sparktrain.data.batch import Batch, assemble
-from sparktrain.data.batching import group_at
 from sparktrain.data.columns import SCAN_ELEMENTS, Column, Dense, Ragged, subset
 from sparktrain.data.decode import Arrays, FieldDecoder, Shapes, shaped
 from sparktrain.data.keys import KeyDecoder, ids_of
@@ -208,14 +207,14 @@ class ShardWriter:
 
 def with_whole_groups(plan: ReadPlan, pieces: Iterable[Arrays]) -> Iterator[Arrays]:
     """The same rows, in pieces that part no group. A group's rows must be adjacent."""
-    if plan.sampler is None or (column := plan.group_column) is None:
+    if plan.batching is None or (column := plan.group_column) is None:
         yield from pieces
         return
     held: Arrays = {}
     for piece in filter(row_count, pieces):
         arrays = {k: pa.concat_arrays([held[k], v]) for k, v in piece.items()} if held else piece
-        ids = ids_of(plan.sampler, arrays[column])
-        if last := group_at(ids, len(ids) - 1).start:
+        ids = ids_of(plan.batching.sampler, arrays[column])
+        if last := plan.batching.group_at(ids, len(ids) - 1).start:
             yield {key: array[:last] for key, array in arrays.items()}
         held = {key: array[last:] for key, array in arrays.items()}
     if held:

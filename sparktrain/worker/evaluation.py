@@ -11,7 +11,6 @@ from sparktrain.core.config import by_head
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.steps import StepLoss
 from sparktrain.core.seeding import seed_of
-from sparktrain.data.batching import group_at
 from sparktrain.data.row_order import check_masks_and_weights
 from sparktrain.data.shard import Shard
 from sparktrain.model.generators import all_seeded, reseeded
@@ -71,15 +70,16 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
 def _trial_batches(shard: Shard, batch_size: int) -> list[np.ndarray]:
     """The rows of a few small batches, such as training could come to."""
     extreme = shard.extreme_label_rows()
-    if shard.plan.group_column:
+    batching = shard.plan.batching
+    if batching is not None and shard.plan.group_column:
         # These rows may be a piece of a shard, which has cut its first and last groups.
-        second = min(group_at(shard.keys, 0).stop, shard.rows - 1)
-        groups = dict.fromkeys(group_at(shard.keys, row) for row in [*extreme, second])
+        second = min(batching.group_at(shard.keys, 0).stop, shard.rows - 1)
+        groups = dict.fromkeys(batching.group_at(shard.keys, row) for row in [*extreme, second])
         return [np.arange(g.start, g.stop) for g in groups if g.start and g.stop < shard.rows]
     first = range(min(shard.rows, batch_size, TRIAL_ROWS))
     rows = np.array(list(dict.fromkeys([*extreme, *first])))
-    if shard.plan.batching is not None:
-        return [rows[part] for part in shard.plan.batching.batches(shard.keys[rows])]
+    if batching is not None:
+        return [rows[part] for part in batching.batches(shard.keys[rows])]
     return np.array_split(rows, math.ceil(len(rows) / batch_size))
 
 

@@ -121,6 +121,11 @@ def test_a_batch_numbers_its_groups(values):
     assert batch.groups.tolist() == [0, 0, 1, 2, 2]
 
 
+def test_a_huge_group_is_refused():
+    with pytest.raises(st.DataError, match=r"'key' has one value in more than 1,000,000.*finer"):
+        Loaded(np.repeat([0, 1, 2], [5, 1_000_001, 5]), BY_GROUP, 1, shuffle=False)
+
+
 def test_pieces_are_cut_between_groups():
     table = pa.table({"x": np.arange(12.0), "key": list("aabbbbbbbcdd")})
     plan = plan_of(table, config_of(sampler=BY_GROUP))
