@@ -29,7 +29,7 @@ from benchmarks.processes import deadline
 from benchmarks.session import local_session
 
 RATE = 3e-3
-MOST_ITEMS = 20
+MOST_ITEMS = 10
 
 
 class Fit(NamedTuple):
