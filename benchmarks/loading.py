@@ -19,6 +19,10 @@ from benchmarks.session import local_session
 
 ROWS = 3_000_000
 FEATURES = [f"x{index}" for index in range(13)]
+STORED = "Stored columns"
+# With the direct read off: the path of Delta, Iceberg, object stores and all other expressions.
+BY_SPARK = "Computed by Spark"
+TABLES = (STORED, "Computed by the workers", BY_SPARK)
 CONFIG = st.TrainingConfig(
     optimizer=partial(torch.optim.Adam, lr=1e-3),
     loss=torch.nn.CrossEntropyLoss(),
@@ -78,17 +82,19 @@ def main() -> None:
     path = str(stored(args.rows))
     computed = [f"{name} * 2 + 1 AS {name}" for name in FEATURES]
     with local_session() as spark:
-        frames = {
-            "Stored columns": lambda: spark.read.parquet(path),
-            "Computed columns": lambda: spark.read.parquet(path).selectExpr(*computed, "label"),
-        }
-        runs = [(table, contender) for table in frames for contender in CONTENDERS]
-        seconds: dict[str, dict[str, list[float]]] = {table: {} for table in frames}
-        for table, contender in runs[: len(CONTENDERS)]:
-            CONTENDERS[contender](frames[table]())  # Untimed, to warm the JVM and the workers.
+
+        def frame(table: str) -> DataFrame:
+            spark.conf.set("spark.sparktrain.directRead", table != BY_SPARK)
+            rows = spark.read.parquet(path)
+            return rows if table == STORED else rows.selectExpr(*computed, "label")
+
+        runs = [(table, contender) for table in TABLES for contender in CONTENDERS]
+        seconds: dict[str, dict[str, list[float]]] = {table: {} for table in TABLES}
+        for contender in CONTENDERS:
+            CONTENDERS[contender](frame(TABLES[-1]))  # Untimed, to warm the JVM and workers.
         for repeat in range(args.repeats):
             for table, contender in plan.rotated(runs, repeat, args.repeats):
-                rows = frames[table]()
+                rows = frame(table)
                 started = time.monotonic()
                 CONTENDERS[contender](rows)
                 seconds[table].setdefault(contender, []).append(time.monotonic() - started)

@@ -54,19 +54,11 @@ class FieldDecoder:
         names = self._field.source.columns
         unpacked: dict[str, Column] = {}
         for pack in (pack for pack in self._field.packs if pack in arrays):
-            matrix = self._pack(pack, arrays[pack].flatten())
+            matrix = pack_matrix(pack, arrays[pack].flatten(), self._field)
             if pack == names:
                 return [Dense(matrix)]
             unpacked.update(zip(pack, map(Dense, matrix.T), strict=True))
         return [unpacked.get(name) or self._column(name, arrays[name]) for name in names]
-
-    def _pack(self, pack: Pack, values: pa.Array) -> np.ndarray:
-        with suppress(DataError):
-            return to_numbers(values, pack[0], self._field).reshape(-1, len(pack))
-        # Column by column, so that the error names the right one.
-        columns = (values[index :: len(pack)] for index in range(len(pack)))
-        pairs = zip(columns, pack, strict=True)
-        return np.stack([to_numbers(column, name, self._field) for column, name in pairs], axis=1)
 
     def _column(self, name: str, array: pa.Array) -> Column:
         kind = kind_of(array.type)
@@ -186,6 +178,14 @@ class FieldDecoder:
         values[real] = vectors.values
         positions[real] = vectors.indices
         return Sparse(values, positions, np.cumsum(lengths), vectors.width, vectors.title)
+
+
+def pack_matrix(pack: Pack, values: pa.Array, field: Field) -> np.ndarray:
+    with suppress(DataError):
+        return to_numbers(values, pack[0], field).reshape(-1, len(pack))
+    # Column by column, so that the error names the right one.
+    pairs = zip((values[index :: len(pack)] for index in range(len(pack))), pack, strict=True)
+    return np.stack([to_numbers(column, name, field) for column, name in pairs], axis=1)
 
 
 def ragged_error(name: str, first: int, second: int, nested: bool) -> DataError:

@@ -8,13 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain.core import watchdog
 from sparktrain.data.balancing import class_counts
 from sparktrain.data.batching import Window
-from sparktrain.data.decode import Arrays
+from sparktrain.data.decode import Arrays, pack_matrix, storage_type
 from sparktrain.data.schema import ReadPlan
 from sparktrain.data.shard import Decoded, Decoder, Shard, ShardWriter, row_count, rows_of
+from sparktrain.data.shuffle import lists_of
 from sparktrain.data.split import DRAWS, is_held_out
 from sparktrain.data.summary import ShardSummary, hashes_of
 
@@ -93,6 +95,21 @@ class Splitter:
         table = self.summary.validation if side.is_validation else self.summary.training
         table.observe(side.rows, side.decoded, hashes)
         return side
+
+
+def narrowed(batch: pa.RecordBatch, plan: ReadPlan) -> pa.RecordBatch:
+    """With the packs that become float32 decoded already, which halves what a shuffle moves.
+
+    Decoding them again changes nothing. The batch begins with the plan's `packed_columns`.
+    """
+    columns = batch.columns
+    for index, pack in enumerate(key for key in plan.packed_columns if isinstance(key, tuple)):
+        field, *others = (field for field in plan.fields if pack in field.packs)
+        is_wide = columns[index].type.value_type.bit_width > 32
+        if is_wide and not others and storage_type(field.dtype) == np.float32:
+            matrix = pack_matrix(pack, columns[index].flatten(), field)
+            columns[index] = lists_of(pa.array(matrix.reshape(-1)), len(batch))
+    return pa.record_batch(columns, names=batch.schema.names)
 
 
 def load_shards(

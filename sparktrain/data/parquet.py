@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparktrain.core import watchdog
@@ -153,9 +154,10 @@ class Scan:
                     pushdown.may_be_skipped(stored[c.name].filter(passes), v) for c, v in doubts
                 ):
                     raise Unreadable(f"the filter passes NaN or a signed zero in {file.uri}")
-                if passes.true_count < rows:
+                # `true_count` crashes pyarrow 15 on some computed arrays.
+                if (passing := pc.sum(passes, min_count=0).as_py()) < rows:
                     stored = {name: stored[name].filter(passes) for name in needed}
-                    rows = passes.true_count
+                    rows = passing
             if rows:
                 yield {name: evaluate(found, stored, rows) for name, found in self.columns.items()}
 

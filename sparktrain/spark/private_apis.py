@@ -150,14 +150,17 @@ def estimated_bytes(frame: Any) -> int:
     return int(str(frame._jdf.queryExecution().optimizedPlan().stats().sizeInBytes()))
 
 
-def pinned_rows(frame: Any) -> tuple[Any, int]:
+def pinned_rows(frame: Any, schema: StructType | None = None) -> tuple[Any, int]:
     """A DataFrame on this one's RDD, and its partitions. It runs the stages before any shuffle.
 
     Each new query would divide the files and shuffle anew. `localCheckpoint` copies all rows, and
     cannot compute them again, and the public `rdd` sends them through Python one by one.
+    With `schema`, the same bytes are read as those types, which no cast can do.
     """
     rows = frame._jdf.queryExecution().toRdd()
-    return _frame_of(rows, frame), rows.getNumPartitions()
+    types = frame.sparkSession._jvm.org.apache.spark.sql.types
+    declared = None if schema is None else types.DataType.fromJson(schema.json())
+    return _frame_of(rows, frame, declared), rows.getNumPartitions()
 
 
 def joined_partitions(frame: Any, groups: Sequence[Sequence[int]]) -> Any:
@@ -174,11 +177,10 @@ def joined_partitions(frame: Any, groups: Sequence[Sequence[int]]) -> Any:
     return _frame_of(context._jsc.union(parts).rdd(), frame)
 
 
-def _frame_of(rows: Any, like: Any) -> Any:
+def _frame_of(rows: Any, like: Any, schema: Any = None) -> Any:
     spark = like.sparkSession
-    return type(like)(
-        spark._jsparkSession.internalCreateDataFrame(rows, like._jdf.schema(), False), spark
-    )
+    schema = like._jdf.schema() if schema is None else schema
+    return type(like)(spark._jsparkSession.internalCreateDataFrame(rows, schema, False), spark)
 
 
 def empty_rdd(spark_context: Any, partitions: int, environment: dict[str, str]) -> Any:

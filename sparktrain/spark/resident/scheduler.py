@@ -30,6 +30,7 @@ from sparktrain.spark.adapters.classic import Group
 from sparktrain.spark.async_job import AsyncJob, error_summary
 from sparktrain.spark.broadcast import Broadcast, on_executor
 from sparktrain.spark.resident import slots
+from sparktrain.spark.rows import pinning
 from sparktrain.spark.rows.frames import SplitFrames
 from sparktrain.spark.rows.worker_shuffle import fastest_source, safer_source
 
@@ -73,7 +74,8 @@ class SparkScheduler:
             rows = source.frame(assignment) if with_rows else None
             serve = on_executor(_serve, self._broadcast, info, returns_error=True)
             if rows is not None:
-                return rows.mapInArrow(serve, tasks.CHUNKS).rdd
+                with pinning.unmeasured(rows, self._tables.plan):
+                    return rows.mapInArrow(serve, tasks.CHUNKS).rdd
             served = adapters.of(self._spark).without_input(size, serve, tasks.CHUNKS)
             return served.rdd if isinstance(served, DataFrame) else served
 

@@ -1,6 +1,6 @@
 """Resident workers' rows out of Spark's own shuffle, which can load any DataFrame."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +15,11 @@ from sparktrain.core import watchdog
 from sparktrain.data.loading import Shards, load_shards
 from sparktrain.data.schema import ReadPlan
 from sparktrain.data.shuffle import Assignment
+from sparktrain.data.unsafe_arrays import restored
 from sparktrain.net.tls import ConnectionLost
 from sparktrain.resident.source import NoRows, RowSource, ShardCheck, ShardReader
 from sparktrain.spark import private_apis, tasks
+from sparktrain.spark.rows import pinning
 from sparktrain.spark.rows.frames import SplitFrames, arrays_of, by_side
 from sparktrain.updates.collectives import Communicator
 
@@ -45,7 +47,7 @@ class ShuffledSource:
         ranked = rows.selectExpr("*", "spark_partition_id() AS rank")
         # In two partitions, because Spark may zip the children of a union that each have one.
         markers = self._tables.spark.range(0, 2, 1, 2).selectExpr(f"{END_MARKER} AS rank")
-        return private_apis.pinned_rows(ranked.unionByName(markers, allowMissingColumns=True))
+        return pinning.pinned(ranked.unionByName(markers, allowMissingColumns=True))
 
     def frame(self, assignment: Assignment) -> DataFrame:
         rows, partitions = self._pinned
@@ -56,19 +58,21 @@ class ShuffledSource:
         )
 
     def reader(self, assignment: Assignment) -> ShardReader:
-        return _ShuffleReader(self._tables.plan, assignment)
+        posing = pinning.posing_columns(self._tables.rows)
+        return _ShuffleReader(self._tables.plan, assignment, posing)
 
 
 @dataclass(frozen=True)
 class _ShuffleReader:
     plan: ReadPlan
     assignment: Assignment
+    posing: Mapping[str, pa.DataType]
 
     def __call__(
         self, batches: Iterable[pa.RecordBatch], index: int, peers: Communicator, check: ShardCheck
     ) -> dict[int, Shards]:
         def load(runs: Iterable[tuple[int, pa.RecordBatch]]) -> Shards:
-            sides = by_side(batch for _, batch in runs)
+            sides = by_side(restored(batch, self.posing) for _, batch in runs)
             pieces = ((share, arrays_of(rows, self.plan)) for share, rows in sides)
             shards = load_shards(self.plan, pieces, check)
             shards.summary.task_id = tasks.context().taskAttemptId()

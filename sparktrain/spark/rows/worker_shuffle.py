@@ -3,8 +3,8 @@
 Both give a rank the rows of `SplitFrames.partitioned`, in the same order.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,15 +12,17 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparktrain.core.log import log
-from sparktrain.data.loading import Shards, load_shards
+from sparktrain.data.loading import Shards, load_shards, narrowed
 from sparktrain.data.parquet import Scan, Unreadable
 from sparktrain.data.schema import ReadPlan
 from sparktrain.data.shuffle import ROW_INDEX_BITS, Assignment, shuffled
 from sparktrain.data.split import Method
+from sparktrain.data.unsafe_arrays import restored
 from sparktrain.resident.source import ShardCheck
 from sparktrain.resident.worker_group import TaskLost
 from sparktrain.spark import adapters, private_apis, session
 from sparktrain.spark.plans import Plan
+from sparktrain.spark.rows import pinning
 from sparktrain.spark.rows.frames import SplitFrames, arrays_of, head_of
 from sparktrain.spark.rows.spark_shuffle import (
     END_MARKER,
@@ -46,6 +48,7 @@ class _Reader:
         fraction: The share of the rows that workers hold out by their hashes, if any.
         scans: For a direct read, the training files and then any validation files.
         flag: For a direct read, the column that marks validation rows.
+        posing: Where Spark reads, the types of the columns whose arrays it sends as bytes.
     """
 
     plan: ReadPlan
@@ -54,13 +57,14 @@ class _Reader:
     fraction: float | None
     scans: Sequence[Scan] = ()
     flag: str | None = None
+    posing: Mapping[str, pa.DataType] = field(default_factory=dict)
 
     def __call__(
         self, batches: Iterable[pa.RecordBatch], index: int, peers: Communicator, check: ShardCheck
     ) -> dict[int, Shards]:
         plan = self.plan
-        rows = self._read(index) if self.scans else until_end_marker(batches, "row_id")
-        rows = self._tried_first(rows, check)
+        rows = self._read(index) if self.scans else self._received(batches)
+        rows = (narrowed(batch, plan) for batch in self._tried_first(rows, check))
         by_rank = shuffled(
             rows, plan.seed, self.workers, self.assignment, index, peers.all_to_all, plan.memory
         )
@@ -81,6 +85,10 @@ class _Reader:
             if not position and (head := head_of(batch, self.plan)) is not None:
                 check(head)
             yield batch
+
+    def _received(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, until_end_marker(batches, "row_id")):
+            yield restored(batch, self.posing)
 
     def _read(self, index: int) -> Iterator[pa.RecordBatch]:
         """Every n-th partition of the files, as `SplitFrames.rows` has it."""
@@ -136,7 +144,7 @@ class PackedSource:
         ends = self._tables.spark.range(self._workers, numPartitions=self._workers)
         markers = ends.selectExpr("false AS held_out", f"{END_MARKER}L AS row_id")
         rows = self._tables.rows.unionByName(markers, allowMissingColumns=True)
-        return private_apis.pinned_rows(rows)
+        return pinning.pinned(rows)
 
     def frame(self, assignment: Assignment) -> DataFrame:
         rows, partitions = self._pinned
@@ -146,7 +154,9 @@ class PackedSource:
         return private_apis.joined_partitions(rows, groups)
 
     def reader(self, assignment: Assignment) -> _Reader:
-        return _Reader(self._tables.plan, self._workers, assignment, _fraction(self._tables))
+        tables = self._tables
+        posing = pinning.posing_columns(tables.rows)
+        return _Reader(tables.plan, self._workers, assignment, _fraction(tables), posing=posing)
 
 
 def fastest_source(

@@ -166,7 +166,7 @@ def test_times_that_spark_wrote_are_read_in_its_calendar_and_zone(spark, tmp_pat
                 .select(names)
                 .mapInArrow(
                     lambda batches: (
-                        pa.record_batch({"types": [list(map(str, batch.schema.types))]})
+                        pa.RecordBatch.from_pydict({"types": [list(map(str, batch.schema.types))]})
                         for batch in batches
                     ),
                     "types array<string>",

@@ -284,9 +284,13 @@ def test_a_doubtful_file_sends_a_fit_and_evaluate_back_to_spark(spark, tmp_path,
     assert "1.parquet does not store one column 'a'" in caplog.text
 
 
-def test_a_bad_value_in_a_direct_read_is_named(spark, tmp_path):
-    write(tmp_path / "0.parquet", {name: [1.0, 2.0] for name in "abdy"} | {"c": [1.0, None]})
-    with pytest.raises(st.DataError, match="column 'c' holds nulls"):
+@pytest.mark.parametrize(("bad", "words"), [(None, "nulls"), (1e300, "1e.300")])
+def test_a_bad_value_in_a_direct_read_is_named(spark, tmp_path, bad, words):
+    # It comes after the rows that the model is tried on.
+    write(
+        tmp_path / "0.parquet", {name: [1.0] * 400 for name in "abdy"} | {"c": [1.0] * 399 + [bad]}
+    )
+    with pytest.raises(st.DataError, match=f"column 'c' holds {words}"):
         blobs.trainer(None, CONFIG).fit(spark.read.parquet(str(tmp_path)))
 
 
