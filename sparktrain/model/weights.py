@@ -6,10 +6,12 @@ too, under a name with a suffix.
 
 import io
 import math
+import mmap
 import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +28,7 @@ LOSS_PARAMETER = "loss/"
 LOSS_BUFFER = "loss_buffer/"
 # The attributes that torch gives every module.
 MODULE_MACHINERY = frozenset(vars(nn.Module()))
+_MAPPED_BYTES = 2**20
 
 
 def saved_buffers(model: nn.Module) -> Tensors:
@@ -142,6 +145,13 @@ def memory_of(tensor: Tensor) -> memoryview:
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # With one element or none, a contiguous tensor may have any strides.
     return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def new_memory(size: int) -> memoryview:
+    """For a tensor that comes and goes. A large block leaves no hole in the heap, once freed."""
+    if size < _MAPPED_BYTES:
+        return np.empty(size, np.uint8).data
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
 
 def to_bytes(value: object) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparktrain.model.weights import new_memory
 from sparktrain.net import pickling
 from sparktrain.net.tls import Address, Channel, Credentials
 
@@ -103,7 +104,7 @@ class Connection:
             return self._put_back.pop()
         (length,) = _LENGTH.unpack(self.channel.receive(_LENGTH.size))
         sizes, _, pickled = self.channel.receive(length).partition(b"\n")
-        buffers = [np.empty(int(size), np.uint8).data for size in sizes.split()]
+        buffers = [new_memory(int(size)) for size in sizes.split()]
         for buffer in buffers:
             self.channel.receive_into(buffer)
         return Message(pickled, buffers).open()

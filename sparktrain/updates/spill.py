@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sparktrain.core.log import log
-from sparktrain.model.weights import memory_of
+from sparktrain.model.weights import memory_of, new_memory
 
 # A smaller state is not worth the time.
 _LEAST_BYTES = 2**27
@@ -52,7 +52,7 @@ class SpillFile:
             file = self._file or self._open()
             if start + tensor.nbytes > self._room:
                 return tensor
-            for piece in _pieces(tensor):
+            for piece in _pieces(memory_of(tensor)):
                 self._end += file.write(self._cipher.encrypt(_nonce(self._end), piece, None))
             file.flush()
         except OSError as error:
@@ -71,17 +71,16 @@ class SpillFile:
         weakref.finalize(self, file.raw.close)
         return file
 
-    def read_into(self, tensor: Tensor, start: int) -> None:
+    def read_into(self, memory: memoryview, start: int) -> None:
         """Any thread may call it at any time."""
         assert self._file is not None
-        for piece in _pieces(tensor):
+        for piece in _pieces(memory):
             sealed = os.pread(self._file.fileno(), len(piece) + _TAG_BYTES, start)
             piece[:] = self._cipher.decrypt(_nonce(start), sealed, None)
             start += len(sealed)
 
 
-def _pieces(tensor: Tensor) -> Iterator[memoryview]:
-    memory = memory_of(tensor)
+def _pieces(memory: memoryview) -> Iterator[memoryview]:
     return (memory[first : first + _PIECE_BYTES] for first in range(0, len(memory), _PIECE_BYTES))
 
 
@@ -98,8 +97,8 @@ class Spilled:
     form: Tensor
 
     def read(self) -> Tensor:
-        self.file.read_into(tensor := torch.empty_like(self.form, device="cpu"), self.start)
-        return tensor
+        self.file.read_into(memory := new_memory(self.form.nbytes), self.start)
+        return torch.frombuffer(memory, dtype=self.form.dtype).view(self.form.shape)
 
 
 class SpilledTensors(Mapping[str, Tensor]):
