@@ -63,6 +63,7 @@ bench: java $(VENV)/.dev
 bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.speed --workload all --contenders all
 	$(RUN) python -m benchmarks.plot
+	$(RUN) python -m benchmarks.submit
 	$(RUN) python -m benchmarks.overhead
 	$(RUN) python -m benchmarks.workers
 	$(RUN) python -m benchmarks.loading

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import nn
@@ -123,7 +124,9 @@ def test_a_workers_memory_is_flat_over_hundreds_of_rounds(spark):
 
 
 @pytest.mark.on("local", "tight")
-def test_torch_gets_the_tasks_cpus_and_the_worker_its_settings_back(spark):
+def test_torch_gets_the_tasks_cpus_and_the_worker_its_settings_back(spark, tmp_path):
+    """A direct read runs as an RDD's tasks, which must get the Python workers of queries."""
+
     class EmitThreads(st.TrainingListener):
         def on_epoch_start(self, step):
             step.emit((os.getpid(), torch.get_num_threads()))
@@ -140,9 +143,11 @@ def test_torch_gets_the_tasks_cpus_and_the_worker_its_settings_back(spark):
         return dict(row for _ in range(3) for row in frame.collect())
 
     events = faults.Events()
+    pq.write_table(blobs.table(40), tmp_path / "rows.parquet")
+    rows = spark.read.parquet(str(tmp_path))
     on_both_workers(lambda: (torch.set_num_threads(3), torch.manual_seed(5)))
     try:
-        blobs.trainer(listeners=[EmitThreads(), events]).fit(blobs.frame(spark, 40))
+        blobs.trainer(listeners=[EmitThreads(), events]).fit(rows)
         found = on_both_workers(lambda: (torch.get_num_threads(), torch.initial_seed()))
     finally:
         on_both_workers(lambda: torch.set_num_threads(1))
