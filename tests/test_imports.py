@@ -48,7 +48,7 @@ print(json.dumps([sorted(in_tasks), sorted(sys.modules.keys() - of_torch)]))
 # The modules whose functions Spark's tasks call, and those that a stage's pickles name.
 TASKS = ["resident.task", "spark.resident.scheduler", "spark.jobs.gang_task"]
 TASKS += ["spark.jobs.round_task", "spark.applying", "spark.probe", "spark.warm_up"]
-STAGES = ["ml.networks", "ml.outputs", "tabular.network", "tabular.training", "tabular.wrappers"]
+STAGES = ["ml.networks", "ml.outputs", "tabular.metrics", "tabular.outputs", "spark.rows.raw"]
 
 
 def among(modules, *packages):
@@ -61,7 +61,7 @@ def test_a_worker_imports_nothing_of_the_drivers():
     in_tasks, with_stages = json.loads(subprocess.check_output(command, timeout=120))
     assert "sparktrain.worker.worker" in in_tasks
     assert not among(in_tasks, "sparktrain.ml", "sparktrain.tabular")
-    ours = ["driver", "tuning", "cli", "spark.trainer", "ml.stages", "tabular.pandas_encoding"]
+    ours = ["driver", "tuning", "cli", "spark.trainer", "ml.stages", "tabular.exported"]
     assert not among(with_stages, *(f"sparktrain.{name}" for name in ours))
     assert not among(with_stages, "tqdm", "safetensors", "cryptography", "duckdb", "pyspark.ml")
 

@@ -15,7 +15,7 @@ from pyspark.sql import SparkSession
 from sparktrain.cli.failures import explained
 from sparktrain.cli.reading import FORMATS
 from sparktrain.core.errors import SparkTrainError
-from sparktrain.tabular.formats import DATE_ORDERS
+from sparktrain.tabular.columns.formats import DATE_ORDERS
 
 Job = Callable[[SparkSession, argparse.Namespace], None]
 
@@ -51,6 +51,14 @@ class Parser(argparse.ArgumentParser):
                 const=mark,
                 help=f"numbers are written as {example}",
             )
+        add(
+            "--missing-values",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="CELL",
+            help="cells that mean a missing value in every column, such as - or -999",
+        )
         self.add_argument("--verbose", action="store_true", help="show Spark's log, and traces")
 
     def error(self, message: str) -> NoReturn:

@@ -13,7 +13,7 @@ from pyspark.sql.types import StringType, StructField, StructType
 from sparktrain.cli.dialect import sniff
 from sparktrain.core.errors import DataError
 from sparktrain.spark.rows.columns import quoted
-from sparktrain.tabular.schema import PREFIX
+from sparktrain.tabular.columns.schema import PREFIX
 
 _SAMPLE_LINES = 200
 _UNEVEN = f"{PREFIX}uneven"
@@ -24,6 +24,11 @@ _DEFAULTS = {
     "ignoretrailingwhitespace": "true",
     "columnnameofcorruptrecord": _UNEVEN,
 }
+_AS_WRITTEN = {"ignoreleadingwhitespace": "false", "ignoretrailingwhitespace": "false"}
+_OTHER_HEADERS = (
+    "the CSV files' headers differ, or have an empty or repeated name. Give them the same named "
+    "columns, in the same order."
+)
 
 
 class CsvFiles:
@@ -32,6 +37,7 @@ class CsvFiles:
     Args:
         given: The user's options for Spark's reader, in lower case. They win over what is found.
         names: Columns that the header should have. They tell it from a title.
+        keeps_spaces: Whether spaces around a cell belong to it, unless they pad the whole file.
 
     Attributes:
         found: What was found out, to print.
@@ -39,13 +45,20 @@ class CsvFiles:
     """
 
     def __init__(
-        self, spark: SparkSession, path: str, given: Mapping[str, str], names: Collection[str]
+        self,
+        spark: SparkSession,
+        path: str,
+        given: Mapping[str, str],
+        names: Collection[str],
+        keeps_spaces: bool,
     ) -> None:
         self._spark = spark
         self._path = path
         self._names = {name.lower() for name in names}
         self._options = _DEFAULTS | dict(given)
         self._dialect = sniff(self._lines(), names, given.get("sep") or given.get("delimiter"))
+        if keeps_spaces and not self._dialect.is_padded:
+            self._options |= _AS_WRITTEN | dict(given)
         found = {"sep": self._dialect.separator, "escape": self._dialect.escape}
         self._options = found | self._options
         self.found = {"separator": repr(self._options["sep"])}
@@ -77,8 +90,7 @@ class CsvFiles:
 
     def _lines(self) -> list[str]:
         # Spark knows the file system, the compression and the encoding. No line has this separator.
-        as_is = {"ignoreleadingwhitespace": "false", "ignoretrailingwhitespace": "false"}
-        rows = self._first_rows(1, sep="\x1e", quote="", escape="\\", **as_is)
+        rows = self._first_rows(1, sep="\x1e", quote="", escape="\\", **_AS_WRITTEN)
         lines = [line for (line,) in rows if line]
         if not lines:
             raise DataError(f"{self._path} is empty: it has no columns.")
@@ -98,6 +110,8 @@ class CsvFiles:
             rows = self._reader(header="false").csv(self._path, _texts([*names, _UNEVEN]))
             # Spark cannot skip lines, so these are known by their cells.
             rows = rows.where(~is_one_of(names, [*titles, header]))
+            if len(rows.inputFiles()) > 1 and rows.where(_is_a_header(names, header)).take(1):
+                raise DataError(_OTHER_HEADERS)
         else:
             table = self._reader().csv(self._path)
             schema = StructType([*table.schema, StructField(_UNEVEN, StringType())])
@@ -106,7 +120,7 @@ class CsvFiles:
             rows = self._reader().csv(self._path, schema, enforceSchema=is_single)
         # Spreadsheets save an empty row as bare separators.
         cells = (quoted(name).cast("string") for name in rows.columns if name != _UNEVEN)
-        rows = rows.where(F.concat_ws("", *cells) != "")
+        rows = rows.where(F.trim(F.concat_ws("", *cells)) != "")
         self.frame = rows.drop(_UNEVEN)
         has_header = self._names & {name.lower() for name in self.frame.columns}
         if "mode" in self._options or not has_header:
@@ -119,10 +133,7 @@ class CsvFiles:
             # Spark gives this failure no type or condition of its own.
             if not re.search("CSV header (does not conform|is not equal)", f"{error}{error!r}"):
                 raise
-            raise DataError(
-                "the CSV files' headers differ, or have an empty or repeated name. Give them the "
-                "same named columns, in the same order."
-            ) from None
+            raise DataError(_OTHER_HEADERS) from None
 
     def _up_to_header(self) -> list[tuple[str | None, ...]]:
         """The header is the first row that has one of the names, and is mostly filled."""
@@ -139,6 +150,13 @@ def is_one_of(names: Sequence[str], rows: Sequence[Sequence[str | None]]) -> Col
     cells = F.array(*(quoted(name).cast("string") for name in names))
     known = (F.array(*(F.lit(cell).cast("string") for cell in row)) for row in rows)
     return F.array_contains(F.array(*known), cells)
+
+
+def _is_a_header(names: Sequence[str], header: Sequence[str | None]) -> Column:
+    """Whether most of a row's cells are among those of `header`, in any order."""
+    cells = F.array(*(F.lower(quoted(name)) for name in names))
+    known = F.array(*(F.lit(cell.lower()) for cell in header if cell))
+    return 2 * F.size(F.array_intersect(cells, known)) > len(header)
 
 
 def _texts(names: Sequence[str]) -> StructType:

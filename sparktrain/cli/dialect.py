@@ -20,9 +20,12 @@ _SNIFF = """
 
 
 class Dialect(NamedTuple):
+    """`is_padded` says that spaces stand around the header's cells, or before opening quotes."""
+
     separator: str
     escape: str
     width: int
+    is_padded: bool = False
 
 
 def sniff(lines: Sequence[str], names: Collection[str], separator: str | None) -> Dialect:
@@ -44,8 +47,11 @@ def sniff(lines: Sequence[str], names: Collection[str], separator: str | None) -
                 "--read-option encoding=NAME."
             ) from None
     ((delimiter, escape, width),) = found
+    mark = re.escape(separator or delimiter)
+    is_padded = any(re.search(rf"(^|{mark}) | ({mark}|$)", text) for text in records[header:][:1])
+    is_padded |= any(re.search(rf'{mark} +"[^{mark}]', text) for text in records[header:])
     # A sample without an escaped quote says nothing against RFC 4180.
-    return Dialect(separator or delimiter, "\\" if escape == "\\" else '"', width)
+    return Dialect(separator or delimiter, "\\" if escape == "\\" else '"', width, is_padded)
 
 
 def _has_cell(record: str, names: Collection[str]) -> bool:

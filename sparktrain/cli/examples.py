@@ -1,110 +1,194 @@
-"""The labelled rows of the training job, by its options."""
+"""The training job's table, by its options: the stage that reads it, and its three sets of rows."""
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame, SparkSession
 
-from sparktrain.cli.reading import InputTable
+from sparktrain.cli import task
+from sparktrain.cli.reading import InputTable, print_formats, surveyed
 from sparktrain.cli.totals import without_totals
 from sparktrain.core.errors import ConfigError, DataError
-from sparktrain.ml.tabular.models import TabularModel
-from sparktrain.spark.rows.columns import quoted
-from sparktrain.tabular import splits
-from sparktrain.tabular.cells import Cells
-from sparktrain.tabular.examples import IS_TEST, Examples, SplitPlan
-from sparktrain.tabular.formats import rewritten
-from sparktrain.tabular.roles import Role, roles_of
+from sparktrain.ml.table import stages
+from sparktrain.ml.tabular import preparing
+from sparktrain.ml.tabular.estimators import (
+    TabularClassifier,
+    TabularEstimator,
+    TabularRanker,
+    TabularRegressor,
+    prepare,
+    sides_of,
+)
+from sparktrain.ml.tabular.models import (
+    TabularClassificationModel,
+    TabularModel,
+    TabularRegressionModel,
+)
+from sparktrain.spark.rows.raw import RawRows
+from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.schema import Feature, Label, Role, TableSchema
+from sparktrain.tabular.holdout import TEST, TRAINING, UNLABELLED, VALIDATION, Holdout
+from sparktrain.tabular.passes import Sides
+
+_TASKS = {TabularClassificationModel: task.CLASSIFICATION, TabularRegressionModel: task.REGRESSION}
+_EVERY_ROW = Holdout(validation=0)
 
 
-def read_examples(
-    spark: SparkSession,
-    options: Namespace,
-    earlier: TabularModel | None = None,
-    earlier_formats: Mapping[str, str] | None = None,
-) -> tuple[Examples, dict[str, str]]:
-    """With the formats of the columns."""
-    table = InputTable(spark, options, [options.label])
+class Examples:
+    """Surveys the table twice, so that the split follows the values and not how they are written.
 
-    def named(option: str) -> list[str]:
-        value = getattr(options, option) or []
+    Attributes:
+        roles: Of every column, and of the fields that the model reads.
+        counts: The rows of each set.
+        test: The test rows as the network takes them, if there are any.
+    """
+
+    def __init__(
+        self, spark: SparkSession, options: Namespace, earlier: TabularModel | None
+    ) -> None:
+        self._options = options
+        self._input = table = InputTable(spark, options, options.label)
+        self.labels = self._named("label")
+        self._others = self._unused(earlier)
+        frame = without_totals(table.frame) if table.is_csv else table.frame
+        chosen = task.chosen_task(options) or _TASKS.get(type(earlier))
+        if set(self.labels) & set(self._named("categorical")):
+            chosen = chosen or task.CLASSIFICATION
+        frame, self.task = task.with_task(frame, self.labels[0], chosen, options.missing_values)
+        self.stage = self._stage(earlier)
+        sides = self._sides(frame)
+        self.table = prepare(self.stage, frame, sides)
+        unused = Role("ignored", "not in the model of --warm-start")
+        self.roles = dict.fromkeys(frame.columns, unused) | self._others | self.table.roles
+        self.roles |= dict.fromkeys(self.labels, Role("label", self.task))
+        print_formats(self.table.schema)
+        counts = self.table.counts
+        sets = {"training": TRAINING, "validation": VALIDATION, "test": TEST}
+        self.counts = {name: counts[side] for name, side in sets.items()}
+        self.test = self.table.test_frame if counts[TEST] else None
+        if options.test_input:
+            self.test, self.counts["test"] = self._test_rows(spark)
+        self.counts["without a label"] = counts[UNLABELLED]
+
+    def _named(self, option: str) -> list[str]:
+        value = getattr(self._options, option) or []
         flag = f"--{option.replace('_', '-')}"
-        return table.spelled([value] if isinstance(value, str) else value, flag)
+        return self._input.spelled([value] if isinstance(value, str) else value, flag)
 
-    (label,) = named("label")
-    weight, time, group = map(named, ("weight", "split_by_time", "split_by_group"))
-    if label in weight:
-        raise ConfigError(f"--weight and --label are both {label!r}. Choose another weight.")
-    inputs = table.spelled(earlier.inputCols, "--warm-start needs it") if earlier else []
-    categorical = named("categorical")
-    if earlier:
-        kinds = (earlier.roles[name].kind for name in earlier.inputCols)
-        categorical += [n for n, kind in zip(inputs, kinds, strict=True) if kind == "category"]
-    reasons = {name: "no name in the header" for name in table.unnamed if name not in categorical}
-    reasons |= dict.fromkeys(group, "by --split-by-group") | dict.fromkeys(weight, "")
-    reasons |= dict.fromkeys(named("ignore"), "by --ignore")
-    if left_out := [name for name in inputs if name in reasons]:
-        raise ConfigError(f"--warm-start needs the column {left_out[0]!r}, which is left out.")
-    used = [name for name in table.frame.columns if name == label or name not in reasons]
-    read = list(dict.fromkeys([*used, *weight, *time]))
-    frame, formats = _plain(table, read, categorical, earlier_formats)
-    if options.test_input:
-        test = InputTable(spark, options, [label], options.test_input)
-        frame = _with_test_rows(frame, test, [*used, *weight], categorical, formats)
-    key: Callable[[DataFrame], Column] | None = None
-    if time:
-        key = partial(splits.time_key, name=time[0], role=_time_role(frame, time[0]))
-    elif group:
-        key = partial(splits.group_key, name=group[0], seed=options.seed)
-    examples = Examples(
-        frame,
-        label,
-        ignored=reasons,
-        categorical=categorical,
-        task=options.task,
-        plan=SplitPlan(options.validation_fraction, options.test_fraction, options.seed, key),
-        needed=[*inputs, *weight, *time, *group],
-    )
-    examples.roles |= dict.fromkeys(weight, Role("weight"))
-    return examples, formats
+    def _one(self, option: str) -> str | None:
+        return next(iter(self._named(option)), None)
 
+    def _unused(self, earlier: TabularModel | None) -> dict[str, Role]:
+        """The columns that the options keep from being features."""
+        unnamed = set(self._input.unnamed) - {*self._named("categorical"), *self._named("text")}
+        roles = dict.fromkeys(unnamed, Role("ignored", "no name in the header"))
+        roles |= dict.fromkeys(
+            self._named("split_by_group"), Role("ignored", "by --split-by-group")
+        )
+        roles |= dict.fromkeys(self._named("ignore"), Role("ignored", "by --ignore"))
+        for option in ("weight", "exposure", "group"):
+            if (name := self._one(option)) in self.labels:
+                raise ConfigError(f"--{option} and --label are both {name!r}. Choose another.")
+            roles |= {name: Role(option)} if name else {}
+        inputs = self._input.spelled(earlier.inputCols, "--warm-start needs it") if earlier else []
+        if left_out := [name for name in inputs if name in roles]:
+            raise ConfigError(f"--warm-start needs the column {left_out[0]!r}, which is left out.")
+        if not set(self._input.frame.columns) - {*roles, *self.labels}:
+            raise DataError("no column is left to learn from. Check --ignore, and the separator.")
+        return roles
 
-def _plain(
-    table: InputTable,
-    names: Sequence[str],
-    categorical: Sequence[str],
-    earlier: Mapping[str, str] | None,
-) -> tuple[DataFrame, dict[str, str]]:
-    formats = table.formats(names, categorical, earlier)
-    frame = without_totals(table.frame, formats) if table.is_csv else table.frame
-    return rewritten(frame, formats), formats
+    def _stage(self, earlier: TabularModel | None) -> TabularEstimator:
+        options = self._options
+        stage: TabularEstimator = TabularRanker(groupCol=self._one("group"))
+        if self.task == task.CLASSIFICATION:
+            stage = TabularClassifier(
+                classWeights="balanced" if options.balance_classes else None,
+                thresholdMetric=options.threshold_metric,
+                probabilityCol=stages.PROBABILITY,
+                rawPredictionCol="",
+            )
+        elif self.task == task.REGRESSION:
+            kept = earlier.getObjective() if isinstance(earlier, TabularRegressionModel) else None
+            stage = TabularRegressor(
+                objective=options.objective or ("quantile" if options.quantiles else kept),
+                exposureCol=self._one("exposure"),
+                quantiles=options.quantiles,
+                tweediePower=options.tweedie_power,
+                huberDelta=options.huber_delta,
+            )
+        directions = dict.fromkeys(self._named("increasing"), 1)
+        if both := directions.keys() & self._named("decreasing"):
+            raise ConfigError(f"--increasing and --decreasing both name {min(both)!r}. Choose one.")
+        return stage.setParams(
+            labelCol=self.labels if len(self.labels) > 1 else self.labels[0],
+            ignoredCols=[name for name, role in self._others.items() if role.kind == "ignored"],
+            categoricalCols=[n for n in self._named("categorical") if n not in self.labels],
+            textCols=self._named("text"),
+            missingValues=options.missing_values,
+            decimalMark=options.decimal_mark,
+            dateOrder=self._input.date_order,
+            monotoneConstraints=directions | dict.fromkeys(self._named("decreasing"), -1) or None,
+            weightCol=self._one("weight"),
+            predictionCol=stages.PREDICTION,
+            initialModel=earlier,
+            score=options.score,
+            maxEpochs=options.max_epochs,
+            patience=options.patience,
+            learningRate=options.learning_rate,
+            batchSize=options.batch_size,
+            hiddenLayers=options.hidden_layers,
+            numWorkers=options.workers,
+            seed=options.seed,
+        )
 
+    def _sides(self, frame: DataFrame) -> Sides:
+        options = self._options
+        sides, unsendable = sides_of(self.stage, frame)
+        overview = surveyed(frame, sides.request)
+        if not overview.rows:
+            raise preparing.no_label(sides)
+        schema, roles = overview.finish()
+        ignored = {name: role for name, role in roles.items() if role.kind == "ignored"}
+        self._others |= ignored | unsendable
+        request = replace(sides.request, names=[n for n in sides.request.names if n not in ignored])
+        time = self._one("split_by_time")
+        group = self._one("split_by_group") or (None if time else sides.group)
+        fractions = (options.validation_fraction, options.test_fraction)
+        return replace(
+            self._with_weights(sides, frame),
+            request=request,
+            holdout=Holdout(*fractions, options.seed, time=time, group=group),
+            as_read=Encoder(schema),
+            time=self._time(frame, sides, time, schema) if time else None,
+        )
 
-def _with_test_rows(
-    frame: DataFrame,
-    test: InputTable,
-    names: Sequence[str],
-    categorical: Sequence[str],
-    formats: Mapping[str, str],
-) -> DataFrame:
-    """One table, so that a bad cell or a new class among the test rows shows before training."""
-    purpose = "--input has it"
-    spelled = test.spelled(names, purpose)
-    rows, _ = _plain(test, spelled, test.spelled(set(categorical) & set(names), purpose), formats)
-    rows = rows.select(*map(quoted, spelled)).toDF(*names)
-    ours = dict(frame.dtypes)
-    # Text is read by our rules, which know "NA", and not by Spark's cast.
-    mixed = [name for name, kind in rows.dtypes if (kind == "string") != (ours[name] == "string")]
-    texts = {name: quoted(name).cast("string") for name in mixed}
-    return frame.withColumns(texts | {IS_TEST: F.lit(False)}).unionByName(
-        rows.withColumns(texts | {IS_TEST: F.lit(True)}), allowMissingColumns=True
-    )
+    def _with_weights(self, sides: Sides, frame: DataFrame) -> Sides:
+        if sides.weight is None:
+            return sides
+        plain = TableSchema([Feature(sides.weight, "number")], [Label()])
+        (weight,) = self._input.reformatted(plain, frame).features
+        return replace(sides, weight_format=(weight.format, weight.unit))
 
+    @staticmethod
+    def _time(frame: DataFrame, sides: Sides, name: str, schema: TableSchema) -> Encoder:
+        if name not in (feature.name for feature in schema.scalars):
+            alone = replace(sides.request, names=[name], categorical=(), text=(), earlier=None)
+            schema, _ = surveyed(frame, alone).finish()
+        if not (features := [feature for feature in schema.scalars if feature.name == name]):
+            raise DataError(f"--split-by-time {name!r} must hold dates or numbers. Choose another.")
+        return Encoder(replace(schema, features=features))
 
-def _time_role(frame: DataFrame, name: str) -> str:
-    role = roles_of(frame, [Cells(frame, name)], ())[name].kind
-    if role not in ("date", "number"):
-        raise DataError(f"--split-by-time {name!r} must hold dates or numbers. Choose another.")
-    return role
+    def _test_rows(self, spark: SparkSession) -> tuple[DataFrame, int]:
+        """They are encoded once now, so that a bad cell or a new class shows before training."""
+        options, schema = self._options, self.table.schema
+        test = InputTable(spark, options, self.labels, options.test_input)
+        request = replace(self.table.sides.request, names=schema.columns)
+        sides = Sides(request, _EVERY_ROW, self.table.sides.weight, self.table.sides.group)
+        test.spelled(sides.columns, "--input has it")
+        frame = without_totals(test.frame) if test.is_csv else test.frame
+        schema = test.reformatted(schema, frame, self.labels)
+        raw = RawRows(frame, sides.columns, None)
+        rows = preparing.examples(raw, self._with_weights(sides, frame), schema, [TRAINING])
+        if not (count := rows.count()):
+            raise DataError(f"--test-input {options.test_input} has no row with a label.")
+        return rows, count

@@ -8,8 +8,10 @@ from typing import Any
 from sparktrain.cli.command import Parser
 from sparktrain.cli.predict import apply
 from sparktrain.cli.reading import FILE_FORMATS
+from sparktrain.cli.task import TASKS
 from sparktrain.cli.train import train
-from sparktrain.tabular.evaluation import THRESHOLD_METRICS
+from sparktrain.tabular.learning.objectives import REGRESSION
+from sparktrain.tabular.metrics import THRESHOLD_METRICS
 
 _TRAINING = """Train a neural network to predict one column of a table from the others.
 
@@ -38,19 +40,29 @@ def train_table(argv: Sequence[str] | None = None) -> int:
     parser = Parser(_TRAINING)
 
     add = parser.add_argument_group("columns").add_argument
-    add("--label", required=True, metavar="COLUMN", help="the column to predict")
-    add(
-        "--task",
-        choices=["classification", "regression"],
-        help="default: classification for text, booleans and up to 20 whole numbers",
-    )
+    add("--label", required=True, nargs="+", metavar="COLUMN", help="what to predict")
+    add("--task", choices=TASKS, help="needed for a label with more than two whole numbers")
     add("--ignore", **columns, help="ids, and what is unknown when you predict")
     add("--categorical", **columns, help="codes that look like numbers, such as postcodes")
+    add("--text", **columns, help="free text, which is read word by word")
     add("--weight", metavar="COLUMN", help="how much each row counts, in training and in scores")
+    add("--increasing", **columns, help="the prediction may only rise with these")
+    add("--decreasing", **columns, help="the prediction may only fall with these")
+    add("--group", metavar="COLUMN", help="learn to rank the rows of each group, such as a query")
+
+    add = parser.add_argument_group("regression").add_argument
+    add("--objective", choices=REGRESSION, help="default: squared_error")
+    add("--exposure", metavar="COLUMN", help="what a count or a cost is proportional to")
+    add("--quantiles", **fraction, nargs="+", help="predict these, such as 0.1 0.5 0.9")
+    power = _number(float, lambda x: 1 < x < 2, "between 1 and 2")
+    add("--tweedie-power", type=power, metavar="X", help="default: 1.5")
+    positive = _number(float, lambda x: x > 0, "a number above 0")
+    add("--huber-delta", type=positive, metavar="X", help="default: by the label's spread")
 
     output = parser.add_argument_group("output")
     output.add_argument("--output", required=True, metavar="DIR", help="on any of Spark's systems")
     output.add_argument("--checkpoint-dir", metavar="DIR", help="default: checkpoints in --output")
+    output.add_argument("--onnx", action="store_true", help="add model.onnx to the export")
     add = output.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="train a finished run on, as with more --max-epochs")
     add("--overwrite", action="store_true", help="start afresh, and replace an earlier run")

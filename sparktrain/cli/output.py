@@ -4,6 +4,7 @@ import io
 import json
 import re
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pyspark.ml import PipelineModel, Transformer
@@ -21,8 +22,10 @@ from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.ml.checkpoints import below
 from sparktrain.ml.stored.persistence import PICKLE
 from sparktrain.ml.table.stages import FEATURES, TableInput, TableOutput, TableText
-from sparktrain.ml.tabular.models import TabularClassificationModel, TabularModel
+from sparktrain.ml.tabular.models import TabularClassificationModel, TabularModel, schema_of
 from sparktrain.spark.files import SparkPath, directory_to_read, output_path
+from sparktrain.tabular.columns.formats import DESCRIPTIONS
+from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 
 MODEL = "model"
 EXPORT = "export"
@@ -31,7 +34,7 @@ PLOT = "plot.png"
 CHECKPOINTS = "checkpoints"
 
 _OUR_STAGES = re.compile(
-    r"sparktrain\.ml\.(Tabular|Torch)(Classification|Regression)Model"
+    r"sparktrain\.ml\.(Tabular|Torch)(Classification|Regression|Ranking)Model"
     r"|sparktrain\.ml\.table\.stages\.Table(Text|Input|Output)"
     r"|org\.apache\.spark\.ml\.feature\.\w+"
 )
@@ -47,6 +50,7 @@ class Output(EarlyStoppingListener):
         self._folder = output_path(spark, options.output)
         self._name = options.output
         self._overwrite = options.overwrite
+        self._onnx = options.onnx
         if self._folder.is_file():
             raise ConfigError(f"--output {options.output} is a file. Give a directory.")
         # Checkpoints alone are an interrupted run, which the same command resumes.
@@ -83,14 +87,14 @@ class Output(EarlyStoppingListener):
                 "of the first run, or --overwrite to start afresh."
             )
 
-    def finish(self, model: TabularModel, formats: dict[str, str], metrics: dict[str, Any]) -> None:
+    def finish(self, model: TabularModel, metrics: dict[str, Any]) -> None:
         """An earlier model stays until the new one is complete."""
         assert model.result is not None
         files = {METRICS: json.dumps(metrics, indent=2).encode(), **_plot(model.result)}
         last = TableOutput()
         if isinstance(model, TabularClassificationModel):
             last.setParams(classes=model.classes, isByValue=True)
-        pipeline = PipelineModel([TableText().setParams(formats=formats), model, last])
+        pipeline = PipelineModel([model, last])
         staged = self._folder / CHECKPOINTS / MODEL
         pipeline.write().overwrite().save(str(staged))
         for name in (METRICS, PLOT, EXPORT, MODEL):
@@ -98,7 +102,7 @@ class Output(EarlyStoppingListener):
         staged.move_to(self._folder / MODEL)
         for name, content in files.items():
             (self._folder / name).write([content])
-        model.export((self._folder / EXPORT).uri())
+        model.export((self._folder / EXPORT).uri(), onnx=self._onnx)
         print(f"Saved {', '.join([MODEL, *files, EXPORT])} in {self._name}", flush=True)
 
 
@@ -127,9 +131,15 @@ def _plot(result: EarlyStoppingResult) -> dict[str, bytes]:
 
 
 class Saved(NamedTuple):
-    """A job's pipeline. `formats` are those of the columns in training."""
+    """A job's pipeline.
 
-    formats: dict[str, str]
+    Attributes:
+        schema: The columns that it reads, with their formats in training.
+        takes_plain_text: Whether `first` needs a `TableText` before it, as up to sparktrain 0.2.
+    """
+
+    schema: TableSchema
+    takes_plain_text: bool
     first: TabularModel | TableInput
     between: list[Transformer]
     last: TableOutput
@@ -146,8 +156,20 @@ def load_pipeline(spark: SparkSession, path: str) -> Saved:
     formats = stages.pop(0).getOrDefault("formats") if has_formats else {}
     match stages:
         case [TabularModel() | TableInput() as first, *between, TableOutput() as last]:
-            return Saved(formats, first, between, last)
+            is_plain = bool(has_formats) or isinstance(first, TableInput)
+            return Saved(_schema(first, formats), is_plain, first, between, last)
     raise ConfigError(f"the model in {path} was not written by the training job.")
+
+
+def _schema(stage: TabularModel | TableInput, formats: dict[str, str]) -> TableSchema:
+    if isinstance(stage, TabularModel):
+        schema = schema_of(stage)
+    else:
+        features = stage.getOrDefault("features")
+        schema = TableSchema([Feature(each["name"], each["role"]) for each in features], [Label()])
+    known = {name: form for name, form in formats.items() if form in DESCRIPTIONS}
+    features = [replace(each, format=known.get(each.name, each.format)) for each in schema.features]
+    return replace(schema, features=features)
 
 
 def _refuse_code(spark: SparkSession, folder: str) -> None:

@@ -8,10 +8,10 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparktrain.cli.output import load_pipeline
-from sparktrain.cli.reading import InputTable, format_by_extension
+from sparktrain.cli.reading import InputTable, format_by_extension, print_formats
 from sparktrain.core.errors import ConfigError
 from sparktrain.ml.table.stages import TableInput, TableText
-from sparktrain.ml.tabular.models import TabularModel
+from sparktrain.ml.tabular.models import TabularModel, reading_as
 from sparktrain.spark.files import SparkPath, output_path
 from sparktrain.spark.rows.columns import quoted
 
@@ -20,23 +20,31 @@ def apply(spark: SparkSession, options: Namespace) -> None:
     output = output_path(spark, options.output)
     if output.listing():
         _check_replaceable(spark, output, options)
-    earlier, first, between, last = load_pipeline(spark, options.model)
-    roles = _needed_roles(first)
-    table = InputTable(spark, options, roles)
-    names = table.spelled(roles, "the model needs it")
-    kinds = zip(names, roles.values(), strict=True)
-    categories = [name for name, kind in kinds if kind == "category"]
-    text = TableText().setParams(formats=table.formats(names, categories, earlier))
+    schema, takes_plain_text, first, between, last = load_pipeline(spark, options.model)
+    needed = [*schema.columns, *([schema.exposure.name] if schema.exposure else [])]
+    table = InputTable(spark, options, needed, keeps_spaces=True)
+    table.spelled(needed, "the model needs it")
+    schema = table.reformatted(schema, table.frame)
+    print_formats(schema)
     if isinstance(first, TableInput):
         first.setParams(decimalComma=False)
+    if takes_plain_text:
+        # Any other format makes tidy text.
+        formats = {f.name: f.format or "spaces" for f in schema.features if f.kind != "vector"}
+        missing = options.missing_values
+        reading = [TableText().setParams(formats=formats, missingValues=missing), first]
+    else:
+        assert isinstance(first, TabularModel)
+        reading = [reading_as(first, schema)]
     last.setParams(predictionCol=options.prediction_col, probabilityCol=options.probability_col)
-    scored = PipelineModel([text, first, *between, last]).transform(table.frame)
+    scored = PipelineModel([*reading, *between, last]).transform(table.frame)
     kind = options.output_format or format_by_extension(options.output) or "parquet"
     # Beside the output, so that a bad cell costs neither the old output nor leaves half a new one.
     staged = SparkPath(spark, f"{output}.part-{uuid.uuid4().hex[:8]}")
     try:
         if kind == "csv":
-            _flat(scored).write.csv(str(staged), header=True, escape='"')
+            trims = {"ignoreLeadingWhiteSpace": False, "ignoreTrailingWhiteSpace": False}
+            _flat(scored).write.options(**trims).csv(str(staged), header=True, escape='"')
         else:
             scored.write.save(str(staged), kind)
     except BaseException:
@@ -57,12 +65,6 @@ def _check_replaceable(spark: SparkSession, output: SparkPath, options: Namespac
             f"--output {options.output} holds {min(others)!r}, which no Spark job wrote, so it is "
             "not replaced. Give another path."
         )
-
-
-def _needed_roles(stage: TableInput | TabularModel) -> dict[str, str]:
-    if isinstance(stage, TabularModel):
-        return {name: stage.roles[name].kind for name in stage.inputCols}
-    return {feature["name"]: feature["role"] for feature in stage.getOrDefault("features")}
 
 
 def _flat(frame: DataFrame) -> DataFrame:

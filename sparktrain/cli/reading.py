@@ -1,18 +1,24 @@
 """Reading a table with Spark's own readers."""
 
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from pyspark.errors import AnalysisException
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.cli.csv_files import CsvFiles
 from sparktrain.cli.printing import print_table
 from sparktrain.core import checks
 from sparktrain.core.errors import DataError
+from sparktrain.ml.tabular import preparing
 from sparktrain.spark.faults import jvm_causes
-from sparktrain.tabular.formats import DATE_ORDERS, DESCRIPTIONS, find_formats
+from sparktrain.spark.rows.raw import RawRows
+from sparktrain.tabular.columns.formats import DATE_ORDERS, DESCRIPTIONS
+from sparktrain.tabular.columns.schema import TableSchema
+from sparktrain.tabular.columns.survey import Request, Survey
+from sparktrain.tabular.holdout import Holdout
+from sparktrain.tabular.passes import Sides
 
 FILE_FORMATS = ("parquet", "orc", "csv")
 FORMATS = (*FILE_FORMATS, "table")
@@ -42,6 +48,7 @@ class InputTable:
         options: Namespace,
         names: Collection[str],
         source: str | None = None,
+        keeps_spaces: bool = False,
     ) -> None:
         self._source = source = source or options.input
         kind = options.format or format_by_extension(source, tsv="csv")
@@ -49,11 +56,11 @@ class InputTable:
         self.is_csv = kind == "csv"
         self.unnamed: list[str] = []
         given = {key.lower(): value for key, value in options.read_option}
-        date_order = options.date_order or _order_of(given.get("dateformat", ""))
-        self._given = [form for form in (options.decimal_mark, date_order) if form]
+        self.date_order = options.date_order or _order_of(given.get("dateformat", ""))
+        self._options = options
         try:
             if self.is_csv:
-                files = CsvFiles(spark, source, given, names)
+                files = CsvFiles(spark, source, given, names, keeps_spaces)
                 print_table("CSV", files.found)
                 self.frame = files.frame
                 self.unnamed = files.unnamed
@@ -82,16 +89,43 @@ class InputTable:
             found.append(known.get(name) or known[name.lower()])
         return found
 
-    def formats(
-        self,
-        names: Collection[str],
-        categories: Collection[str],
-        earlier: Mapping[str, str] | None = None,
-    ) -> dict[str, str]:
-        """Finds and prints the formats of these columns, as `find_formats` does."""
-        found = find_formats(self.frame, names, categories, given=self._given, earlier=earlier)
-        print_table("Formats", {name: DESCRIPTIONS[form] for name, form in found.items()})
-        return found
+    def reformatted(
+        self, schema: TableSchema, frame: DataFrame, labels: Sequence[str] = ()
+    ) -> TableSchema:
+        """For rows that may be written in another way than those that the schema is of."""
+        texts = {name.lower() for name, kind in frame.dtypes if "string" in kind}
+        written = [f.column for f in schema.scalars if f.column.lower() in texts]
+        labels = () if schema.label.classes else labels
+        request = Request(
+            names=list(dict.fromkeys(written)),
+            labels=labels,
+            has_classes=False,
+            exposure=schema.exposure.name if schema.exposure else None,
+            missing_values=self._options.missing_values,
+            formats=list(filter(None, [self._options.decimal_mark, self.date_order])),
+            earlier=schema,
+        )
+        is_text = written or labels or schema.exposure
+        return (surveyed(frame, request) if is_text else Survey(request)).reformatted()
+
+
+def surveyed(frame: DataFrame, request: Request) -> Survey:
+    """Of all rows."""
+    sides = Sides(request, Holdout(validation=0))
+    survey = preparing.survey(RawRows(frame, sides.columns, None), sides).survey
+    for name, cell in survey.garbled.items():
+        raise DataError(
+            f"column {name!r} holds {cell!r}, so the file is not UTF-8. Name its encoding, as with "
+            "--read-option encoding=iso-8859-1."
+        )
+    return survey
+
+
+def print_formats(schema: TableSchema) -> None:
+    parts = [*schema.features, *schema.labels]
+    print_table(
+        "Formats", {p.name: DESCRIPTIONS[p.format] for p in parts if p.format in DESCRIPTIONS}
+    )
 
 
 def _is_table(spark: SparkSession, name: str) -> bool:

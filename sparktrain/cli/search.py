@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 from sparktrain.cli.printing import print_table
 from sparktrain.driver.stopping.config import maximizes
 from sparktrain.ml.tabular.estimators import TabularEstimator
+from sparktrain.ml.tabular.fitting import Training
 from sparktrain.ml.tabular.models import TabularModel
-from sparktrain.tabular.preparing import PreparedTable
+from sparktrain.ml.tabular.preparing import PreparedTable
 from sparktrain.tuning.search import tune
 from sparktrain.tuning.study import default_pruner
 
@@ -20,23 +21,21 @@ def search(
     """The best model and its Params. The first trial is the stage as it is; set Params stay."""
     import optuna
 
-    def stage_for(trial: "optuna.trial.BaseTrial") -> TabularEstimator:
-        return stage.copy().setParams(**_suggested(trial, stage))
+    def training_for(trial: "optuna.trial.BaseTrial") -> Training:
+        return Training(stage.copy().setParams(**_suggested(trial, stage)), table)
 
+    usual = Training(stage, table)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(
-        direction="maximize" if maximizes(stage._stopping(table), True) else "minimize",
+        direction="maximize" if maximizes(usual.plan.stopping, True) else "minimize",
         sampler=optuna.samplers.TPESampler(seed=stage.getSeed() % 2**32),
         pruner=default_pruner(),
     )
-    layers = stage.getHiddenLayers()
-    plain = ("embeddingSize", "learningRate")
+    layers = usual.defaults["hiddenLayers"]
     sizes = {"width": max(layers, default=0), "depth": len(layers)}
-    study.enqueue_trial(
-        {name: stage.getOrDefault(name) for name in plain} | sizes | stage._settings(table)
-    )
+    study.enqueue_trial(usual.defaults | sizes)
     tuned = tune(
-        lambda trial: stage_for(trial)._trainer(table),
+        lambda trial: training_for(trial).trainer(),
         table.frame,
         table.validation,
         trials=trials,
@@ -45,7 +44,7 @@ def search(
     best = _suggested(tuned.best_trial, stage)
     shown = {name: f"{v:.3g}" if isinstance(v, float) else v for name, v in best.items()}
     print_table(f"Best of {len(study.trials)} trials", shown)
-    return stage_for(tuned.best_trial)._model(table, tuned.best_result), best
+    return training_for(tuned.best_trial).model(tuned.best_result), best
 
 
 def _suggested(trial: "optuna.trial.BaseTrial", stage: TabularEstimator) -> dict[str, Any]:

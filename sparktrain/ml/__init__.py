@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from sparktrain.ml.models import TorchClassificationModel as TorchClassificationModel
     from sparktrain.ml.models import TorchRegressionModel as TorchRegressionModel
     from sparktrain.ml.tabular.estimators import TabularClassifier as TabularClassifier
+    from sparktrain.ml.tabular.estimators import TabularRanker as TabularRanker
     from sparktrain.ml.tabular.estimators import TabularRegressor as TabularRegressor
     from sparktrain.ml.tabular.models import (
         TabularClassificationModel as TabularClassificationModel,
     )
+    from sparktrain.ml.tabular.models import TabularRankingModel as TabularRankingModel
     from sparktrain.ml.tabular.models import TabularRegressionModel as TabularRegressionModel
 else:
     __all__, __getattr__, __dir__ = lazy.public_names(
@@ -21,7 +23,8 @@ else:
         {
             "estimators": "TorchClassifier TorchRegressor",
             "models": "TorchClassificationModel TorchRegressionModel",
-            "tabular.estimators": "TabularClassifier TabularRegressor",
-            "tabular.models": "TabularClassificationModel TabularRegressionModel",
+            "tabular.estimators": "TabularClassifier TabularRanker TabularRegressor",
+            "tabular.models": "TabularClassificationModel TabularRankingModel "
+            "TabularRegressionModel",
         },
     )

@@ -10,6 +10,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparktrain.core.config import TrainingConfig
+from sparktrain.core.storage.directory import Directory
 from sparktrain.data.schema import ReadSpec, kind_of
 from sparktrain.driver.checkpoint import manifest
 from sparktrain.ml.stored.digests import digest_of_repr
@@ -17,9 +18,7 @@ from sparktrain.spark.files import directory_to_read
 from sparktrain.spark.rows.columns import Columns
 
 TORCH_PREFIX = "fit"
-TABULAR_PREFIX = "tabular"
-# A tabular fit whose split keeps a row's copies together. Those of sparktrain 0.2 spread them.
-GATHERED_PREFIX = "tabular-gathered"
+TABLE_PREFIX = "table"
 
 _locks: "weakref.WeakValueDictionary[str, threading.RLock]" = weakref.WeakValueDictionary()
 _locks_lock = threading.Lock()
@@ -28,17 +27,20 @@ _locks_lock = threading.Lock()
 @contextmanager
 def fit_directory(
     root: str | None,
-    frame: DataFrame,
+    rows: DataFrame | tuple[object, ...],
     config: TrainingConfig,
     validation: str | float | None,
     settings: object,
     prefix: str,
 ) -> Iterator[str | None]:
-    """The same rows and settings get the same directory in every process, one fit at a time."""
+    """The same rows and settings get the same directory in every process, one fit at a time.
+
+    `rows` may be a summary of them, which saves a Spark job.
+    """
     if not root:
         yield None
         return
-    rows = _rows_summary(frame, config, validation)
+    rows = rows if isinstance(rows, tuple) else _rows_summary(rows, config, validation)
     name = directory_name(rows, config, validation, settings, prefix=prefix)
     with _locks_lock:
         lock = _locks.setdefault(name, threading.RLock())
@@ -51,9 +53,10 @@ def below(root: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{separator}{query}"
 
 
-def may_hold_spread_fits(root: str | None) -> bool:
-    names = directory_to_read(root).listing() if root else ()
-    return any(name.rpartition("-")[0] == TABULAR_PREFIX for name in names)
+def tabular_fits_of_0_2(root: str) -> list[Directory]:
+    names = (name for name in directory_to_read(root).listing() if name.startswith("tabular-"))
+    paths = filter(has_checkpoint, (below(root, name) for name in sorted(names)))
+    return list(map(directory_to_read, paths))
 
 
 def has_checkpoint(directory: str) -> bool:

@@ -11,6 +11,7 @@ from pyspark.ml.param import Param
 from pyspark.sql import Column, DataFrame
 from torch import nn
 
+from sparktrain.core.cluster import Cluster
 from sparktrain.core.config import TrainingConfig
 from sparktrain.core.errors import ConfigError, TrainingError
 from sparktrain.core.log import log
@@ -62,7 +63,7 @@ class TrainingStage(TrainerParams, Persistent):
     @contextmanager
     def _fitting(
         self,
-        frame: DataFrame,
+        rows: DataFrame | tuple[object, ...],
         config: TrainingConfig,
         validation: str | float | None,
         identity: object,
@@ -74,7 +75,7 @@ class TrainingStage(TrainerParams, Persistent):
         root = self.getCheckpointDir()
         with (
             _one_fit_at_a_time if is_watched else nullcontext(),
-            checkpoints.fit_directory(root, frame, config, validation, identity, prefix) as folder,
+            checkpoints.fit_directory(root, rows, config, validation, identity, prefix) as folder,
         ):
             yield folder
 
@@ -84,13 +85,14 @@ class TrainingStage(TrainerParams, Persistent):
         config: TrainingConfig,
         stopping: EarlyStoppingConfig,
         checkpoint_dir: str | None,
+        cluster: Cluster | None = None,
     ) -> EarlyStoppingTrainer:
         return EarlyStoppingTrainer(
             model,
             config,
             stopping,
             strategy=self.getStrategy(),
-            cluster=settings.cluster(self),
+            cluster=cluster or settings.cluster(self),
             listeners=self.getListeners() or (),
             checkpoint_dir=checkpoint_dir,
             progress=self.getProgress(),

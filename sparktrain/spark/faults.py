@@ -28,7 +28,7 @@ _MEMORY_ERROR = "java.lang.OutOfMemoryError"
 _RAISED = "USER_RAISED_EXCEPTION"
 # Before Spark 4, what `raise_error` throws has no condition.
 _RAISED_KIND = "java.lang.RuntimeException" if pyspark.__version__ < "4" else _RAISED
-_DATA_ERROR = re.compile(rf"^{re.escape(DataError.__module__)}\.DataError: (.*)", re.MULTILINE)
+_DATA_ERROR = re.compile(rf"^ *{re.escape(DataError.__module__)}\.DataError: (.*)", re.MULTILINE)
 _CANCELLED = ("SPARK_JOB_CANCELLED", "OPERATION_CANCELED")
 # Before Spark 4, a cancelled job's error has no condition either. Connect puts its class first.
 _CANCELLED_WORDS = re.compile(r"(\(org\.apache\.spark\.SparkException\) )?Job \d+ cancelled")

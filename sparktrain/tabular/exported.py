@@ -4,13 +4,9 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from safetensors import SafetensorError
 
 from sparktrain.core import checks
@@ -19,66 +15,16 @@ from sparktrain.core.seeding import seeded_torch
 from sparktrain.core.storage.directory import Directory
 from sparktrain.driver.checkpoint import encoding
 from sparktrain.tabular import onnx_model
-from sparktrain.tabular import schema as stored
 from sparktrain.tabular.columns.drift import warn_of_drift
 from sparktrain.tabular.columns.frames import to_arrow
 from sparktrain.tabular.columns.schema import from_dict, to_dict
-from sparktrain.tabular.learning.architecture import Architecture as NewArchitecture
-from sparktrain.tabular.learning.network import TabularNetwork as NewNetwork
-from sparktrain.tabular.network import TabularNetwork
+from sparktrain.tabular.learning.architecture import Architecture
+from sparktrain.tabular.learning.network import TabularNetwork
 from sparktrain.tabular.predictor import Predictor
-from sparktrain.tabular.schema import Architecture, TableSchema
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 ONNX = "model.onnx"
-
-# Activations of one batch, at about which a CPU's cache still helps.
-_NUMBERS_AT_ONCE = 2**20
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A trained network with all that it needs to read a table."""
-
-    schema: TableSchema
-    architecture: Architecture
-    network: TabularNetwork
-
-    @cached_property
-    def in_float64(self) -> TabularNetwork:
-        """For predictions, whose last digits in float32 would depend on the batch."""
-        network = _built(self.schema, self.architecture, self.network.state_dict())
-        return network.double().requires_grad_(False)
-
-    @property
-    def batch_size(self) -> int:
-        """For predictions."""
-        members, inputs = self.network.ensemble.factors.shape
-        widest = members * max([inputs, *self.architecture.hidden_layers])
-        return max(_NUMBERS_AT_ONCE // widest, 64)
-
-    def files(self, **settings: Any) -> dict[str, bytes]:
-        return {
-            DESCRIPTION: stored.to_json(self.schema, self.architecture, **settings),
-            WEIGHTS: encoding.encode_tensors(self.network.state_dict(), {"format": "pt"}),
-        }
-
-    @classmethod
-    def of_files(cls, files: Mapping[str, bytes]) -> tuple[Self, dict[str, Any]]:
-        """With the settings."""
-        schema, architecture, settings = stored.from_json(files[DESCRIPTION])
-        network = _built(schema, architecture, encoding.decode_tensors(files[WEIGHTS]))
-        return cls(schema, architecture, network), settings
-
-
-def _built(
-    schema: TableSchema, architecture: Architecture, weights: Mapping[str, torch.Tensor]
-) -> TabularNetwork:
-    with seeded_torch(0):
-        network = TabularNetwork(schema, architecture)
-    network.load_state_dict(weights)
-    return network.eval()
 
 
 def files(
@@ -101,7 +47,7 @@ def of_files(content: Mapping[str, bytes]) -> Predictor:
     described = json.loads(content[DESCRIPTION])
     schema = from_dict(described)
     with seeded_torch(0):
-        network = NewNetwork(schema, NewArchitecture(**described["architecture"]))
+        network = TabularNetwork(schema, Architecture(**described["architecture"]))
     network.load_state_dict(encoding.decode_tensors(content[WEIGHTS]))
     return Predictor(network.eval(), described["thresholds"], described["lenient"], schema)
 

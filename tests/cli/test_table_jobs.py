@@ -1,9 +1,9 @@
 """The table jobs, called in this process on the shared session."""
 
 import importlib.util
+import io
 import json
 import shutil
-from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,8 @@ from sklearn.metrics import f1_score
 
 import sparktrain as st
 from sparktrain.cli import main
-from sparktrain.cli.examples import read_examples
-from sparktrain.tabular.examples import SPLIT, SPLITS
+from sparktrain.cli.examples import Examples
+from sparktrain.tabular.passes import VALIDATES
 from tests.ml.stored.test_format_1 import COLUMNS, KINDS
 from tests.support.customers import customers
 from tests.support.pipelines import points, stored
@@ -69,11 +69,12 @@ def test_penguins_from_csv_to_predictions(job, tmp_path):
     new.loc[0, "island"] = "Atlantis"
     new.loc[1, "island"] = None
     new.loc[2, "year"] = None
+    new.loc[3, "sex"] = " female  "
     new.rename(columns=str.upper).to_csv(tmp_path / "new.csv", index=False)
     predict = ("predict", "--model", run, "--input", tmp_path / "new.csv", "--output", scored)
     job(*predict)
     found = read_parts(scored)
-    assert list(found.ID) == list(range(344))
+    assert list(found.ID) == list(range(344)) and found.SEX.iloc[3] == " female  "
     assert (found.prediction == truth.species).mean() > 0.97
     shares = pd.DataFrame(map(json.loads, found.probability))
     assert list(shares.idxmax(axis=1)) == list(found.prediction)
@@ -83,7 +84,7 @@ def test_penguins_from_csv_to_predictions(job, tmp_path):
 
     assert "exists" in job(*predict, fails=True)
     new.astype({"year": str}).replace("2008.0", "soon").to_csv(tmp_path / "new.csv", index=False)
-    assert "column 'year' holds 'soon', which is no" in job(*predict, "--overwrite", fails=True)
+    assert "'year' holds numbers, but 'soon'" in job(*predict, "--overwrite", fails=True)
     assert read_parts(scored).equals(found) and not list(tmp_path.glob("*.part-*"))
     assert "holds the input or the model" in job(*predict[:-1], tmp_path, "--overwrite", fails=True)
 
@@ -118,7 +119,16 @@ def test_a_catalog_table_with_odd_names_and_types_resumes(spark, job, tmp_path):
     assert "found no checkpoint" in job(*train, "--resume", "--learning-rate", 0.1, fails=True)
     job(*train, "--resume", "--max-epochs", 15)
     metrics = json.loads((run / "metrics.json").read_text())
-    roles = ["number", "date", "vector", "boolean", *["category"] * 2, *["ignored"] * 3, "label"]
+    roles = [
+        "number",
+        "date",
+        "vector",
+        "boolean",
+        *["category"] * 2,
+        "text",
+        *["ignored"] * 2,
+        "label",
+    ]
     assert (metrics["task"], list(metrics["roles"].values())) == ("regression", roles)
     assert metrics["epochs"] > 2 and metrics["rows"]["without a label"] == 5
 
@@ -184,33 +194,53 @@ def test_a_model_of_version_0_1_predicts(spark, job, tmp_path):
     assert (scored.prediction == scored.kind).mean() > 0.98
 
 
+@pytest.fixture
+def examples(spark, tmp_path, monkeypatch):
+    """The job's reading of a CSV file, with a quarter of the rows in each held-out set."""
+
+    def read(text, *more):
+        found = []
+        (path := tmp_path / f"{len(list(tmp_path.iterdir()))}.csv").write_bytes(text.encode())
+        monkeypatch.setattr(main, "train", lambda _, options: found.append(options))
+        fractions = ["--test-fraction", "0.25", "--validation-fraction", "0.25"]
+        main.train_table(["--input", str(path), "--label", "kind", "--output=x", *fractions, *more])
+        return Examples(spark, found[0], None)
+
+    return read
+
+
+def sets_of(data, column):
+    """That number of the training, validation and test rows."""
+    place = [feature.name for feature in data.table.schema.scalars].index(column)
+    rows = data.table.frame.collect()
+    sets = [[row for row in rows if row[VALIDATES] == held] for held in (False, True)]
+    return [sorted(row[0][place] for row in each) for each in (*sets, data.test.collect())]
+
+
 @pytest.mark.long
-def test_a_split_by_time_or_by_group(spark, tmp_path):
+def test_a_split_by_time_or_by_group(examples):
     rows = (f"{'ab'[i % 2]},{i // 2 + 1:02}.01.2024,t{i % 4},{i}\n" for i in range(40))
     text = "kind,day,town,n\n" + "".join(rows)
-    found = examples(spark, tmp_path / "a.csv", text, split_by_time="day", ignore=["day"])
-    sides = found.rows.toPandas().astype({"n": int}).groupby(SPLIT).n.agg(["min", "max"])
-    assert sides.loc[list(SPLITS)].values.tolist() == [[0, 19], [20, 29], [30, 39]]
-    found = examples(spark, tmp_path / "a.csv", text, split_by_group="town")
-    towns = found.rows.toPandas().groupby(SPLIT).town.nunique()
-    assert towns[list(SPLITS)].tolist() == [2, 1, 1] and found.roles["town"].kind == "ignored"
+    found = sets_of(examples(text, "--split-by-time", "day", "--ignore", "day"), "n")
+    assert found == [list(range(*ends)) for ends in ((0, 20), (20, 30), (30, 40))]
+    data = examples(text, "--split-by-group", "town")
+    assert [len({n % 4 for n in each}) for each in sets_of(data, "n")] == [2, 1, 1]
+    assert data.roles["town"].kind == "ignored"
 
 
-def examples(spark, path, text, **changed):
-    path.write_bytes(text.encode())
-    options = {"input": str(path), "format": None, "read_option": [], "decimal_mark": None}
-    options |= dict.fromkeys(["date_order", "weight", "test_input"])
-    options |= dict.fromkeys(["split_by_time", "split_by_group"])
-    options |= {"label": "kind", "task": None, "ignore": [], "categorical": [], "seed": 0}
-    options = Namespace(**options | changed, test_fraction=0.25, validation_fraction=0.25)
-    return read_examples(spark, options)[0]
-
-
-@pytest.mark.long
-def test_an_index_and_a_trailing_separator_are_no_features(spark, tmp_path):
-    clean = examples(spark, tmp_path / "clean.csv", CLEAN)
-    saved = pd.read_csv(tmp_path / "clean.csv").to_csv(lineterminator=",\n")
-    assert examples(spark, tmp_path / "saved.csv", saved).rows.collect() == clean.rows.collect()
+def test_the_split_follows_the_values_and_not_how_they_are_saved(examples):
+    """With an index, a trailing separator, decimal commas, and another word for missing."""
+    text = CLEAN.replace("\na", "\n7").replace("\nb", "\n10") + "7,,t1\n"
+    clean = examples(text)
+    saved = pd.read_csv(io.StringIO(text)).to_csv(
+        sep=";", decimal=",", na_rep="-", lineterminator=";\n"
+    )
+    other = examples(saved, "--missing-values", "-")
+    assert other.table.frame.collect() == clean.table.frame.collect()
+    assert (other.roles["size"].kind, repr(other.table.schema.label.classes)) == (
+        "number",
+        "[7, 10]",
+    )
 
 
 def test_files_with_their_columns_in_another_order_are_refused(job, tmp_path):
@@ -221,12 +251,6 @@ def test_files_with_their_columns_in_another_order_are_refused(job, tmp_path):
     assert "headers differ" in job("train", *arguments, fails=True)
 
 
-def test_decimal_commas_are_numbers_and_few_whole_numbers_are_classes(spark, tmp_path):
-    text = CLEAN.replace(",", ";").replace(".", ",").replace("\na", "\n7").replace("\nb", "\n10")
-    found = examples(spark, tmp_path / "a.csv", text)
-    assert (found.roles["size"].kind, repr(found.target.classes)) == ("number", "[7, 10]")
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -234,10 +258,11 @@ def test_decimal_commas_are_numbers_and_few_whole_numbers_are_classes(spark, tmp
         (CLEAN.replace("3.5", "3 kg"), "column 'size' holds numbers, but '3 kg' cannot be read"),
         (CLEAN + "a,1,t,surplus\n", "more or fewer cells than the header's 3: 'a,1,t,surplus"),
         (CLEAN.replace("t1", "Orléans"), "--read-option encoding="),
+        (CLEAN.replace("\na", "\n0").replace("\nb", "\n1") + "8,1,t", "Add --task classif"),
         ("", "empty"),
         (None, "is neither a path nor a table"),
     ],
-    ids=["label", "unit", "uneven", "encoding", "empty", "absent"],
+    ids=["label", "unit", "uneven", "encoding", "counts", "empty", "absent"],
 )
 def test_a_faulty_csv_is_one_line_and_writes_nothing(job, tmp_path, content, message):
     path = tmp_path / "in.csv"

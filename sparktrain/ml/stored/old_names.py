@@ -11,6 +11,7 @@ import dataclasses
 import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
@@ -36,6 +37,14 @@ MOVED: dict[str, str] = {
     "stopping.result:EarlyStoppingResult": "result:EarlyStoppingResult",
     "stopping.state:Counters": "state:Counters",
     "stopping.state:FitState": "state:FitState",
+    "tabular.exported:Fitted": "ml.stored.tabular_objects:Attributes",
+    "tabular.network:Ensemble": "ml.stored.tabular_objects:Weights",
+    "tabular.network:Lookup": "ml.stored.tabular_objects:Weights",
+    "tabular.network:PiecewiseLinear": "ml.stored.tabular_objects:Weights",
+    "tabular.network:Scalars": "ml.stored.tabular_objects:Weights",
+    "tabular.network:TabularNetwork": "ml.stored.tabular_objects:Weights",
+    "tabular.pandas_encoding:PandasEncoder": "ml.stored.tabular_objects:Attributes",
+    "tabular.schema:Architecture": "tabular.learning.architecture:Architecture",
     "updates.replica:Snapshot": "updates.snapshot:Snapshot",
     "worker.hooks:Step": "listeners.training:Step",
     "worker.hooks:TrainingListener": "listeners.training:TrainingListener",
@@ -95,6 +104,7 @@ MOVED_MODULES = {
     "simulation": "driver.simulation",
     "state": "driver.state",
     "stopping": "driver.stopping",
+    "tabular.schema": "ml.stored.tabular_objects",
     "trainer": "spark.trainer",
     "watchdog": "core.watchdog",
 }
@@ -180,6 +190,10 @@ class Unpickler(pickle.Unpickler):
             # Format 1 stored a trainer's arguments as they were given.
             if type(value) is FitConfig and "listeners" in vars(value):
                 value.__dict__ = vars(FitConfig(**vars(value)))
+        # Only a pickle that names one of its classes imports it.
+        if tabular := sys.modules.get("sparktrain.ml.stored.tabular_objects"):
+            for value in built:
+                tabular.renew(value)
         return loaded
 
     def find_class(self, module: str, name: str) -> Any:

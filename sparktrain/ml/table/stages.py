@@ -4,20 +4,30 @@ Spark imports these classes from this module when it loads a saved pipeline, and
 stored Params. So the names must stay, and the Params must keep their meaning.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import torch
 from pyspark.ml import Transformer
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.param.shared import HasPredictionCol, HasProbabilityCol
 from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StringType, StructField, StructType
 
 from sparktrain.core.errors import ConfigError
+from sparktrain.data.decode import Arrays
 from sparktrain.ml.params import CheckedParams, param
 from sparktrain.ml.stored.table_input import TableInput as TableInput
 from sparktrain.ml.stored.table_input import as_is
+from sparktrain.spark.applying import with_outputs
+from sparktrain.spark.broadcast import share
 from sparktrain.spark.rows.columns import quoted
-from sparktrain.tabular.formats import rewritten
-from sparktrain.tabular.schema import PREFIX
+from sparktrain.tabular.columns import formats
+from sparktrain.tabular.columns.cells import Cells
+from sparktrain.tabular.columns.schema import PREFIX
 
 FEATURES = f"{PREFIX}features"
 PREDICTION = f"{PREFIX}prediction"
@@ -26,17 +36,44 @@ PROBABILITY = f"{PREFIX}probability"
 _AS_GIVEN = f"{PREFIX}as_given_"
 
 
+class _PlainText(NamedTuple):
+    columns: list[str]
+    forms: list[str]
+    missing_values: Sequence[str]
+    device: str = "cpu"
+
+    def on(self, device: torch.device) -> "_PlainText":
+        return self
+
+    def predict(self, arrays: Arrays) -> list[pa.Array]:
+        cells = Cells("", missing_values=[word.strip().lower() for word in self.missing_values])
+        pairs = zip(self.columns, self.forms, strict=True)
+        return [formats.plain(cells.text(arrays[name]), form) for name, form in pairs]
+
+
 class TableText(Transformer, CheckedParams, DefaultParamsReadable, DefaultParamsWritable):
-    """Rewrites numbers, dates and text in plain form. `TableOutput` restores them."""
+    """Begins the pipelines of sparktrain 0.2, whose models take plain numbers, dates and text.
+
+    `TableOutput` restores the cells.
+    """
 
     formats = param("formats", "the format of each column that needs rewriting", as_is)
+    missingValues = param("missingValues", "cells that are missing in those columns", as_is)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         known = {name.lower(): form for name, form in self._value("formats").items()}
-        texts = [name for name, kind in dataset.dtypes if kind == "string"]
-        formats = {name: known[name.lower()] for name in texts if name.lower() in known}
-        kept = (quoted(n).alias(f"{_AS_GIVEN}{dataset.columns.index(n)}") for n in formats)
-        return rewritten(dataset.select("*", *kept), formats)
+        names = [n for n, kind in dataset.dtypes if kind == "string" and n.lower() in known]
+        if not names:
+            return dataset
+        forms = [known[name.lower()] for name in names]
+        plain = _PlainText(names, forms, self._value("missingValues") or ())
+        returned = StructType([StructField(f"c{i}", StringType()) for i in range(len(names))])
+        kept = (quoted(n).alias(f"{_AS_GIVEN}{dataset.columns.index(n)}") for n in names)
+        rows, output = with_outputs(
+            dataset.select("*", *kept), plain, share(dataset.sparkSession, plain, {}), returned
+        )
+        rewritten = {name: F.col(output)[f"c{index}"] for index, name in enumerate(names)}
+        return rows.withColumns(rewritten).drop(output)
 
 
 class TableOutput(

@@ -1,6 +1,6 @@
 """The tabular stages' Params."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,16 @@ from sparktrain.ml.params import (
     accessors,
     column_names,
     fraction,
+    instance,
     integer,
     one_of,
     param,
     rate,
 )
 from sparktrain.model.metrics.names import check_name
-from sparktrain.tabular.evaluation import THRESHOLD_METRICS
+from sparktrain.tabular.columns.formats import DATE_ORDERS, DECIMAL_MARKS
+from sparktrain.tabular.learning.objectives import REGRESSION
+from sparktrain.tabular.metrics import THRESHOLD_METRICS
 
 
 def _names(name: str, value: Any) -> list[str]:
@@ -57,12 +60,44 @@ def _class_weights(name: str, value: Any) -> str | list[float]:
     return [float(weight) for weight in weights]
 
 
+def _words(name: str, value: Any) -> list[str]:
+    words = _listed(value)
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    usable = is_list and all(isinstance(word, str) or checks.is_finite(word) for word in words)
+    checks.require(usable, name, value, "a list of texts or numbers, such as ['-', -999]")
+    return list(map(str, words))
+
+
+def _directions(name: str, value: Any) -> dict[str, int]:
+    pairs = value.items() if isinstance(value, Mapping) else [(None, None)]
+    usable = all(isinstance(column, str) and sign in (1, -1) for column, sign in pairs)
+    checks.require(usable, name, value, "a dict of 1 or -1 by column, such as {'income': -1}")
+    return {column: int(sign) for column, sign in sorted(value.items())}
+
+
+def _levels(name: str, value: Any) -> list[float]:
+    levels = _listed(value)
+    usable = levels and all(map(checks.is_finite, levels))
+    checks.require(usable, name, value, "a list of shares, such as [0.1, 0.5, 0.9]")
+    return list(map(float, levels))
+
+
+_column = instance(str, "a column's name")
+
+
 class TabularParams(CommonParams):
     """Those that JSON can hold, which a model takes over from its estimator."""
 
     featuresCols = param("featuresCols", "the columns to learn from; unset is all others", _names)
     categoricalCols = param("categoricalCols", "categories, whatever they look like", _names)
     ignoredCols = param("ignoredCols", "ids, and what is unknown when you predict", _names)
+    textCols = param("textCols", "free text, which is read word by word", _names)
+    missingValues = param("missingValues", "cells that are missing in every column", _words)
+    decimalMark = param("decimalMark", "point or comma, for text", one_of(*DECIMAL_MARKS))
+    dateOrder = param("dateOrder", "dmy, mdy or ymd, for text", one_of(*DATE_ORDERS))
+    monotoneConstraints = param(
+        "monotoneConstraints", "by column, 1 if the prediction may only rise, or -1", _directions
+    )
     handleInvalid = param(
         "handleInvalid",
         "error refuses a bad cell; keep reads it as missing",
@@ -81,6 +116,11 @@ class TabularParams(CommonParams):
     getFeaturesCols, setFeaturesCols = accessors("featuresCols")
     getCategoricalCols, setCategoricalCols = accessors("categoricalCols")
     getIgnoredCols, setIgnoredCols = accessors("ignoredCols")
+    getTextCols, setTextCols = accessors("textCols")
+    getMissingValues, setMissingValues = accessors("missingValues")
+    getDecimalMark, setDecimalMark = accessors("decimalMark")
+    getDateOrder, setDateOrder = accessors("dateOrder")
+    getMonotoneConstraints, setMonotoneConstraints = accessors("monotoneConstraints")
     getHandleInvalid, setHandleInvalid = accessors("handleInvalid")
     getMaxCategories, setMaxCategories = accessors("maxCategories")
     getEmbeddingSize, setEmbeddingSize = accessors("embeddingSize")
@@ -100,11 +140,15 @@ class TabularParams(CommonParams):
     def _is_lenient(self) -> bool:
         return self.getHandleInvalid() == "keep"
 
+    def _if_any(self, name: str) -> Any:
+        """The value of a Param that only some of the stages have."""
+        return self._value(name) if self.hasParam(name) else None
+
 
 class TabularClassParams(TabularParams, ClassOutputParams):
     """Those of a classifier and its model."""
 
-    classOrder = param("classOrder", "the label's values, in order; unset sorts them", _classes)
+    classOrder = param("classOrder", "the label's values, in order", _classes)
     classWeights = param("classWeights", "balanced, or a weight for each class", _class_weights)
     thresholdMetric = param(
         "thresholdMetric",
@@ -115,3 +159,34 @@ class TabularClassParams(TabularParams, ClassOutputParams):
     getClassOrder, setClassOrder = accessors("classOrder")
     getClassWeights, setClassWeights = accessors("classWeights")
     getThresholdMetric, setThresholdMetric = accessors("thresholdMetric")
+
+
+class TabularRegressionParams(TabularParams):
+    """Those of a regressor and its model."""
+
+    labelCol = param("labelCol", "the column to predict, or a list of columns", column_names)
+    objective = param("objective", f"the loss: {', '.join(REGRESSION)}", one_of(*REGRESSION))
+    exposureCol = param("exposureCol", "what a count or a cost is proportional to", _column)
+    tweediePower = param("tweediePower", "between 1, which is Poisson, and 2, or gamma", rate)
+    huberDelta = param("huberDelta", "the error from which Huber's loss is linear", rate)
+    quantiles = param("quantiles", "the shares that the quantile objective predicts", _levels)
+    quantilesCol = param("quantilesCol", "the column for those predictions", _column)
+
+    getObjective, setObjective = accessors("objective")
+    getExposureCol, setExposureCol = accessors("exposureCol")
+    getTweediePower, setTweediePower = accessors("tweediePower")
+    getHuberDelta, setHuberDelta = accessors("huberDelta")
+    getQuantiles, setQuantiles = accessors("quantiles")
+    getQuantilesCol, setQuantilesCol = accessors("quantilesCol")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(objective="squared_error", tweediePower=1.5, quantilesCol="quantiles")
+
+
+class TabularRankingParams(TabularParams):
+    """Those of a ranker and its model."""
+
+    groupCol = param("groupCol", "names the rows that are ranked together, as a query", _column)
+
+    getGroupCol, setGroupCol = accessors("groupCol")

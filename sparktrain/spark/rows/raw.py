@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import pyarrow as pa
 import torch
@@ -23,8 +23,9 @@ from sparktrain.data.parquet import Scan, Unreadable
 from sparktrain.data.schema import Pack, alias
 from sparktrain.data.shuffle import CHUNK_BYTES
 from sparktrain.spark import adapters, session, tasks
+from sparktrain.spark.async_job import AsyncJob
 from sparktrain.spark.broadcast import Broadcast, on_executor, send, share
-from sparktrain.spark.gathering import Reduction, gather
+from sparktrain.spark.gathering import Reduction, direct_bytes, gather, joined
 from sparktrain.spark.rows import scans
 from sparktrain.spark.rows.columns import Columns
 
@@ -50,6 +51,7 @@ class _Fold:
     names: Sequence[str]
     scan: Scan | None
     tasks: int = 0
+    limit: int = 0
     device: str = "cpu"
 
 
@@ -61,7 +63,7 @@ class RawRows:
         self.spark = frame.sparkSession
         self._names = list(names)
         self._limits = limits or session.inference_limits(self.spark)
-        self._groups = 0
+        self._groups = self._limit = 0
         self._keys: Sequence[str] = ()
         self._scan: Scan | None = None
         with suppress(Unreadable):
@@ -78,9 +80,17 @@ class RawRows:
             grouped._scan = replace(self._scan, partitions=[[*chain(*self._scan.partitions)]])
         return grouped
 
+    def head(self, rows: int) -> "RawRows":
+        """The first rows, which one task reads."""
+        head = self.grouped(1, ())
+        head._limit = rows
+        return head
+
     @cached_property
     def _selected(self) -> DataFrame:
         rows = Columns(self._frame).select(self._names)
+        if self._limit:
+            return rows.coalesce(1).limit(self._limit)
         if not self._groups:
             return rows
         rows = rows.withColumn("place", F.monotonically_increasing_id())
@@ -94,25 +104,31 @@ class RawRows:
         slots = 0 if session.allocates_dynamically(spark) else adapters.of(spark).known_slots()
         if self._scan is not None:
             count = max(1, min(len(self._scan.partitions), slots or len(self._scan.partitions)))
-            fold = _Fold(function, self._names, self._scan, count)
+            fold = _Fold(function, self._names, self._scan, count, self._limit)
             try:
-                return self._run(spark.range(0, count, 1, count), count, fold, purpose, part_bytes)
+                return self._run(fold, None, count, purpose, part_bytes)
             except Unreadable:
                 self._scan = None
         rows = self._selected.coalesce(slots) if slots and not self._groups else self._selected
         fold = _Fold(function, self._names, None)
-        return self._run(rows, self._groups or slots or None, fold, purpose, part_bytes)
+        return self._run(fold, rows, self._groups or slots or None, purpose, part_bytes)
 
     def _run(
-        self, inputs: DataFrame, senders: int | None, fold: _Fold, purpose: str, part_bytes: int
-    ) -> Part:
-        broadcast = send(self.spark, fold, {})
+        self, fold: _Fold, rows: DataFrame | None, senders: int | None, purpose: str, size: int
+    ) -> Any:
+        spark, limits = self.spark, self._limits
+        reduction = Reduction(_merged, size)
+        when = f"while it was to {purpose}"
+        broadcast = send(spark, fold, {})
         try:
-            work = on_executor(tasks.answer, broadcast, self._limits.exchange_timeout, _fold)
+            work = on_executor(tasks.answer, broadcast, limits.exchange_timeout, _fold)
+            if rows is None and fold.tasks * size <= direct_bytes(spark):
+                answers = adapters.of(spark).without_input(fold.tasks, work, tasks.CHUNKS)
+                chunks = AsyncJob(spark, purpose, answers.collect).result(limits, trust_tasks=True)
+                return joined(chunks, reduction, when)
+            inputs = spark.range(0, fold.tasks, 1, fold.tasks) if rows is None else rows
             answers = inputs.mapInArrow(work, tasks.CHUNKS)
-            reduction = Reduction(_merged, part_bytes)
-            when = f"while it was to {purpose}"
-            total = gather(answers, senders, reduction, purpose, when, self._limits)
+            total = gather(answers, senders, reduction, purpose, when, limits)
         finally:
             broadcast.release()
         return fold.function(()) if total is None else total
@@ -162,7 +178,16 @@ def _fold(batches: Batches, fold: _Fold, device: torch.device) -> Mergeable:
     if (scan := fold.scan) is not None:
         own = range(tasks.context().partitionId(), len(scan.partitions), fold.tasks)
         batches = (batch for partition in own for batch in scan.read(partition, fold.names))
-    return fold.function(_joined(batches, fold.names))
+    return fold.function(
+        _in_large_batches(_first(batches, fold.limit) if fold.limit else batches, fold.names)
+    )
+
+
+def _first(batches: Batches, rows: int) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield batch[:rows]
+        if (rows := rows - len(batch)) <= 0:
+            return
 
 
 def _map(batches: Batches, broadcast: Broadcast, names: Sequence[str]) -> Batches:
@@ -172,12 +197,12 @@ def _map(batches: Batches, broadcast: Broadcast, names: Sequence[str]) -> Batche
 def _applied(
     function: Callable[[Batches], Batches], batches: Batches, names: Sequence[str]
 ) -> Iterator[pa.RecordBatch]:
-    for batch in function(_joined(batches, names)):
+    for batch in function(_in_large_batches(batches, names)):
         step = max(1, len(batch) * CHUNK_BYTES // max(1, batch.get_total_buffer_size()))
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _joined(batches: Batches, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def _in_large_batches(batches: Batches, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
     wanted = min(max(_LEAST_BYTES, _BYTES_A_COLUMN * len(names)), _MOST_BYTES)
     held: list[pa.RecordBatch] = []
     size = 0

@@ -14,6 +14,8 @@ from sparktrain.core.errors import ConfigError
 
 # Starts the name of every column that we add for a while.
 PREFIX = "_sparktrain_"
+TARGET = f"{PREFIX}target"
+EXPOSURE = f"{PREFIX}exposure"
 # The fields of the dataclasses here are stored keys, which never change their meaning or default.
 FORMAT = 2
 SCALAR_KINDS = ("number", "boolean", "date")

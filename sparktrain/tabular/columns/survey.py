@@ -146,18 +146,25 @@ class Survey:
     def reformatted(self) -> TableSchema:
         """The earlier schema, for rows that may be written in other formats than training's.
 
-        A column keeps its format if that reads its cells, unless the user chose another.
+        A column keeps its format if that reads its cells, unless the user chose another, or
+        another column shows that these rows are not written as training's were.
         """
         request = self.request
         assert request.earlier is not None
         found = {tallies.name_of(path).lower(): t.forms for path, t in self._tallies.items()}
         found |= {name.lower(): tally.forms for name, tally in self._amounts.items()}
+        changed = {
+            form
+            for each in request.earlier.scalars
+            if (forms := found.get(each.name.lower())) and forms.cells
+            for form in forms.proven(each.kind) - {each.format or "point"}
+        }
 
         def with_format(part: _Part, kind: str) -> _Part:
             forms = found.get(part.name.lower())
             if kind not in ("number", "date") or not forms or not forms.cells:
                 return part
-            hints = [{part.format or "point"}]
+            hints = [changed, {part.format or "point"}]
             form = forms.format(part.name, kind, request.formats, hints, request.lenient)
             unit = forms.unit(part.name).strip("%") if part.unit == "" else part.unit
             return replace(part, format=form, unit=unit)

@@ -16,17 +16,18 @@ def fitted(
     classes: Tensor,
     weights: Tensor,
     class_weights: Sequence[float] | None = None,
+    may_shift: bool = True,
 ) -> tuple[float, float]:
     """The `Architecture.calibration` with the least log loss on these rows.
 
-    The scale stays positive, so the rows of two classes keep their order.
+    The scale stays positive, so the rows of two classes keep their order. A usual row weighs 1.
     """
     logits, classes = log_probabilities.double(), classes.long()
-    weights = weights.double() / weights.double().mean()
+    weights = weights.double()
     if class_weights:
         weights = weights * weights.new_tensor(class_weights)[classes]
     is_last = torch.zeros_like(logits)
-    is_last[:, -1] = logits.shape[1] == 2
+    is_last[:, -1] = may_shift and logits.shape[1] == 2
     terms = torch.stack([logits, is_last], dim=2)
     of_labels = terms[torch.arange(len(terms)), classes]
     unchanged = best = logits.new_tensor([1.0, 0.0])

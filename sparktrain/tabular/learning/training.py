@@ -17,14 +17,11 @@ from sparktrain.core.samplers import GroupSampler
 from sparktrain.core.seeding import seeded_torch
 from sparktrain.driver.stopping.conditions import MaxEpochs, Patience
 from sparktrain.driver.stopping.config import EarlyStoppingConfig, maximizes
-from sparktrain.tabular.columns.schema import PREFIX, TableSchema
+from sparktrain.tabular.columns.schema import PREFIX, TARGET, TableSchema
 from sparktrain.tabular.learning import objectives, warm_start
 from sparktrain.tabular.learning.architecture import Architecture
 from sparktrain.tabular.learning.network import TabularNetwork, input_width
 from sparktrain.tabular.learning.settings import Settings
-
-TARGET = f"{PREFIX}target"
-EXPOSURE = f"{PREFIX}exposure"
 
 _AVERAGED_STEPS = 50
 _STEPS_OF_PATIENCE = 300

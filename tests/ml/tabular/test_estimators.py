@@ -1,5 +1,7 @@
 """TabularClassifier and TabularRegressor on Spark."""
 
+import time
+
 import numpy as np
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
@@ -9,7 +11,9 @@ from pyspark.sql import functions as F
 from sklearn import metrics
 
 import sparktrain as st
-from sparktrain.ml import TabularClassifier, TabularRegressor
+from sparktrain.ml import TabularClassifier, TabularRanker, TabularRegressor
+from sparktrain.ml.tabular.estimators import prepare
+from sparktrain.ml.tabular.fitting import Training
 from tests.support.customers import FEATURES, QUICK, customers, frame_of, stage
 from tests.support.pipelines import arrays
 
@@ -59,8 +63,7 @@ def test_it_saves_without_a_pickle_and_its_export_agrees(model, spark, tmp_path,
     assert (loaded.roles, loaded.validationMetrics) == (model.roles, model.validationMetrics)
     assert loaded.bestEpoch == model.bestEpoch and len(loaded.history) == len(model.history)
     scored = loaded.transform(frame_of(spark, new, tmp_path))
-    assert "mostly filled in training: 'age'\n" in caplog.text
-    assert "never saw: 'plan' (83%, against 0%)\n" in caplog.text
+    assert "'age' is missing in 100% of them" in caplog.text and "'plan' is new" in caplog.text
     prediction, probability = arrays(scored, "prediction", "probability")
     model.export(tmp_path / "exported")
     found = st.load_exported(tmp_path / "exported").predict(new)
@@ -83,24 +86,20 @@ def test_a_warm_start_begins_where_the_model_ended_and_learns_a_new_category(
     frame = frame_of(spark, today, tmp_path)
     stage(initialModel=model, maxEpochs=5).save(str(tmp_path / "stage"))
     nightly = TabularClassifier.load(str(tmp_path / "stage"))
-    table = nightly._prepare(frame)
+    table = prepare(nightly, frame)
     before = model.evaluate(frame.where("held"))["loss"]
-    still = nightly.copy().setParams(learningRate=0, maxEpochs=1)._trainer(table)
+    still = Training(nightly.copy().setParams(learningRate=0, maxEpochs=1), table).trainer()
     assert still.fit(table.frame, table.validation).best_score == pytest.approx(before, 1e-4)
-    warm = nightly._train(table)
+    warm = Training(nightly, table).fit()
     assert set(warm.categories("plan")) == {"basic", "plus", "pro", "gold"}
     assert warm.bestScore < before / 2 and warm.history[0].epoch == 0
     with pytest.raises(st.ConfigError, match=r"initialModel has hiddenLayers=\[16\]"):
         stage(initialModel=model, hiddenLayers=[4]).fit(frame)
 
 
-def test_statistics_take_two_passes_and_come_from_the_training_rows(spark, tmp_path):
-    table = customers(2000).assign(
-        code=np.arange(2000) % 100 * 1.1, same=1, rare=np.arange(2000) // 9
-    )
-    table["spent"] += 5000 * np.sin(table.code * 100)
+def test_the_survey_is_one_pass_and_of_the_training_rows(spark, tmp_path):
+    table = customers(2000).assign(same=1, rare=np.arange(2000) // 9)
     table.loc[table.held, ["age", "plan", "spent"]] = [999.0, "held", 0.0]
-    table["note"] = [f"note {index}" for index in table.id]
     read = spark.sparkContext.accumulator(0)
 
     def counted(batches):
@@ -111,64 +110,65 @@ def test_statistics_take_two_passes_and_come_from_the_training_rows(spark, tmp_p
     frame = frame_of(spark, table, tmp_path)
     params = {"featuresCols": None, "ignoredCols": ["ID", "churned"], "categoricalCols": "rare"}
     regressor = stage(TabularRegressor, maxCategories=50, **params)
-    prepared = regressor._prepare(frame.mapInArrow(counted, frame.schema))
-    assert read.value == 2 * len(table)
-    assert regressor._prepare(frame.repartition(3)).schema == prepared.schema
+    prepared = prepare(regressor, frame.repartition(3).mapInArrow(counted, frame.schema))
+    assert read.value == len(table)
+    direct = prepare(regressor, frame)
+    assert (direct.schema, direct.checksum) == (prepared.schema, prepared.checksum)
     training = table[~table.held]
     features = {feature.name: feature for feature in prepared.schema.features}
-    age = features["age"]
-    assert (age.edges[0], age.edges[-1]) == (training.age.min(), training.age.max())
-    assert set(np.quantile(training.age, np.arange(33) / 32, method="inverted_cdf")) < set(
-        age.edges
-    )
-    assert age.median == np.quantile(training.age, 0.5, method="inverted_cdf") and not age.ids
-    assert not features["visits"].ids
-    assert features["noise"].missing == training.noise.isna().mean()
-    plan = features["plan"]
-    assert dict(zip(plan.categories, plan.counts, strict=True)) == dict(
-        training.plan.value_counts()
-    )
-    assert len(features["rare"].ids) == len(features["code"].ids) == 50
+    assert features["age"].edges[-1] == training.age.max()
+    assert set(features["plan"].categories) == set(training.plan)
+    assert len(features["rare"].categories) == 50
     assert prepared.schema.label.mean == pytest.approx(training.spent.mean(), abs=1)
     ignored = {name for name, role in prepared.roles.items() if role.kind == "ignored"}
-    assert (ignored, prepared.rows, prepared.validation_rows) == ({"same", "note"}, 1500, 500)
+    assert (ignored, prepared.rows, prepared.validation_rows) == ({"same"}, 1500, 500)
 
 
-def test_arrays_without_one_length_are_ignored_and_null_ones_are_missing(spark):
-    columns = {
-        "absent": "cast(null AS array<double>)",
-        "ragged": "array_repeat(id / 2, int(id % 3 + 1))",
-        "pair": "if(id % 4 = 0, null, array(id / 2, 1D))",
-        "label": "id",
-        "held": "id >= 80",
-    }
-    frame = spark.range(100).selectExpr(*(f"{text} AS {name}" for name, text in columns.items()))
-    prepared = TabularRegressor(validationIndicatorCol="held")._prepare(frame)
-    assert [prepared.roles[name].kind for name in ("absent", "ragged")] == ["ignored"] * 2
-    (pair,) = prepared.schema.features
-    assert (pair.name, pair.width, pair.missing) == ("pair", 2, 0.25)
+def test_the_metrics_are_of_the_rows_that_validated_though_each_read_differs(spark):
+    """The labels are noise, which the model learns by heart. The rare one is the positive one."""
+    columns = ["string(id DIV 2) AS x", "if(hash(id DIV 2) % 6 = 0, 'bad', 'good') AS label"]
+    frame = spark.range(400).selectExpr(*columns, "hash(id DIV 2, 1) AS n")
+    frame = frame.withColumn("now", F.udf(time.time, "double").asNondeterministic()() % 1)
+    params = {"score": "auc", "thresholdMetric": "f1", "validationFraction": 0.4}
+    model = TabularClassifier(**QUICK, **params, maxEpochs=4).fit(frame)
+    assert model.validationMetrics["auc"] == pytest.approx(model.bestScore)
+    assert model.classes == ["good", "bad"] and "'bad'" in repr(model.validationMetrics)
 
 
-@pytest.mark.long
-def test_a_large_table_is_split_by_hash_and_sampled_for_its_quantiles(spark):
-    columns = ["if(id % 10 = 1, null, id) AS x", "id AS label"]
-    prepared = TabularRegressor()._prepare(spark.range(250_000).selectExpr(*columns))
-    (x,) = prepared.schema.features
-    assert prepared.validation_rows / 250_000 == pytest.approx(0.15, abs=0.005)
-    assert x.missing == pytest.approx(0.1, abs=0.005)
-    assert x.edges[0] < 9 and x.edges[-1] > 249_990 and len(x.edges) < 45
-    quantiles = np.linspace(0, 250_000, 33)
-    assert np.abs(quantiles[:, None] - x.edges).min(axis=1).max() < 2000
-
-
-def test_a_few_numbers_with_units_are_categories_and_many_are_refused(spark):
-    def role(values):
-        rows = spark.range(900).selectExpr(f"concat(id % {values}, ' months') term", "id label")
-        return TabularRegressor()._prepare(rows).roles["term"].kind
-
-    assert role(3) == "category"
-    with pytest.raises(st.DataError, match="'term' holds numbers, but '0 months'"):
-        role(300)
+def test_quantiles_counts_and_ranks_in_one_pipeline_that_saves(spark, tmp_path):
+    random = np.random.default_rng(0)
+    table = customers(400).assign(years=random.uniform(0.5, 2, 400), query=np.arange(400) // 8)
+    table["claims"] = random.poisson(table.years * table.age / 20)
+    table["grade"] = (table.spent > 1e6) + (table.churned == "yes") * 1
+    frame = frame_of(spark, table, tmp_path)
+    usual = QUICK | {"featuresCols": ["plan", "age"], "maxEpochs": 3}
+    levels = {"objective": "quantile", "quantiles": [0.1, 0.5, 0.9], "labelCol": "spent"}
+    counts = {"objective": "poisson", "exposureCol": "years", "monotoneConstraints": {"age": 1}}
+    stages = [
+        TabularRegressor(**usual, **levels),
+        TabularRegressor(**usual, **counts, labelCol=["claims", "grade"], predictionCol="counts"),
+        TabularRanker(**usual, labelCol="grade", groupCol="query", predictionCol="rank"),
+    ]
+    PipelineModel([each.fit(frame) for each in stages]).save(str(tmp_path / "saved"))
+    loaded = PipelineModel.load(str(tmp_path / "saved"))
+    names = ("prediction", "quantiles", "counts", "rank")
+    median, quantiles, counts, rank = arrays(loaded.transform(frame), *names)
+    np.testing.assert_array_equal(median, quantiles[:, 1])
+    found = [model.evaluate(frame) for model in loaded.stages]
+    losses = (
+        metrics.mean_pinball_loss(table.spent, column, alpha=level)
+        for column, level in zip(quantiles.T, levels["quantiles"], strict=True)
+    )
+    assert found[0]["pinball"] == pytest.approx(np.mean(list(losses)), 1e-4)
+    is_covered = table.spent.between(quantiles[:, 0], quantiles[:, 2])
+    assert found[0]["coverage"] == pytest.approx(is_covered.mean())
+    expected = metrics.mean_poisson_deviance(table[["claims", "grade"]].stack(), counts.ravel())
+    assert found[1]["poisson_deviance"] == pytest.approx(expected, 1e-4)
+    grades, scores = table.grade.to_numpy().reshape(-1, 8), rank.reshape(-1, 8)
+    judged = grades.any(axis=1)
+    expected = metrics.ndcg_score(grades[judged], scores[judged], k=10)
+    assert found[2]["ndcg@10"] == pytest.approx(expected, 1e-4) and expected > 0.9
+    assert loaded.stages[2].validationMetrics.keys() == {"loss", "ndcg@10", "map@10", "mrr"}
 
 
 @pytest.mark.long
@@ -216,9 +216,9 @@ def test_a_bad_cell_is_refused_or_missing(model, raw):
     bad = raw.withColumn("visits", F.expr("if(id = 4, '3 kg', visits)"))
     with pytest.raises(st.DataError, match=r"'visits' holds numbers, but '3 kg' .*handleInvalid"):
         stage().fit(bad)
-    with pytest.raises(st.DataError, match="'age' holds 'Infinity', which is infinite"):
+    with pytest.raises(st.DataError, match="'age' holds 'inf', which is infinite"):
         stage().fit(raw.withColumn("age", F.expr("if(id = 4, double('inf'), age)")))
-    assert stage(handleInvalid="keep")._prepare(bad).roles["visits"].kind == "number"
+    assert prepare(stage(handleInvalid="keep"), bad).roles["visits"].kind == "number"
     empty = raw.withColumn("visits", F.expr("if(id = 4, null, visits)"))
     model.setParams(handleInvalid="keep", driftCheckRows=0)
     found, expected = (model.transform(f.where("id = 4")).first().probability for f in (bad, empty))

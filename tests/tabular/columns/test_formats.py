@@ -120,6 +120,14 @@ def test_another_file_may_prove_another_format_but_not_another_unit():
         reread(columns | {"x": ["40%"]})
 
 
+def test_a_column_that_has_changed_its_format_settles_the_open_ones():
+    schema, _ = surveyed({"x": [1.5, 2.0], "n": [900, 1100]})
+    for amount, count in (("40,5", 1234), ("40.5", 1.234)):
+        columns = {"x": [amount], "n": ["1.234"]}
+        survey = Survey(Request(list(columns), [], False, earlier=schema))
+        assert read(survey.add(pa.table(columns), [0]).reformatted(), columns)["n"] == [count]
+
+
 @pytest.mark.parametrize("zone", [ZONE, "GMT+8", "-03:30", "UTC"])
 @pytest.mark.parametrize("trained_on", ["instants", "clocks", "instants as text", "clocks as text"])
 def test_a_time_has_one_reading_in_any_type(zone, trained_on):

@@ -1,0 +1,66 @@
+"""What the executors run in a tabular model's `transform`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from sparktrain.data.decode import Arrays
+from sparktrain.data.shuffle import lists_of
+from sparktrain.tabular.columns.encoder import Arguments, Encoder
+from sparktrain.tabular.passes import in_slices
+from sparktrain.tabular.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Gives raw rows the predictor's columns of these `names`. A prediction is a class itself."""
+
+    predictor: Predictor
+    names: list[str]
+    batch_size: int | None
+    device: str
+
+    @property
+    def columns(self) -> list[str]:
+        return self.predictor.columns
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, device=str(device))
+
+    def predict(self, arrays: Arrays) -> list[pa.Array]:
+        rows = pa.record_batch(list(arrays.values()), names=self.columns)
+        parts = [self._predict(part) for part in in_slices(rows, self.predictor.schema)]
+        return [pa.concat_arrays(column) for column in zip(*parts, strict=True)]
+
+    def _predict(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        predictor = self.predictor
+        found = predictor.predict(
+            predictor.encode(rows), torch.device(self.device), self.batch_size
+        )
+        columns = {name: _column(found[name]) for name in self.names}
+        if "prediction" in columns and (classes := predictor.schema.label.predictions):
+            columns["prediction"] = pa.array(classes).take(columns["prediction"])
+        return list(columns.values())
+
+
+def _column(values: np.ndarray) -> pa.Array:
+    return pa.array(values) if values.ndim == 1 else lists_of(pa.array(values.ravel()), len(values))
+
+
+@dataclass
+class Sample:
+    """The encoded rows of a task."""
+
+    arguments: Arguments | None = None
+
+    @classmethod
+    def of(cls, encoder: Encoder, batches: Iterable[pa.RecordBatch]) -> Self:
+        rows = list(batches)
+        return cls(encoder.encode(pa.Table.from_batches(rows)) if rows else None)
+
+    def merge(self, other: Self) -> Self:
+        return other if self.arguments is None else self
