@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparktrain.data import times
-from sparktrain.data.expressions import Call, Constant, Expression, Stored, comparison_of, parts_of
+from sparktrain.data.expressions import Call, Expression, Stored, comparison_of, parts_of
 
 # Whether some value from `low` to `high` may compare so with a constant.
 _MAY_HOLD: dict[str, Callable[..., bool]] = {
@@ -45,16 +45,16 @@ def _span(chunk: pq.ColumnChunkMetaData, kind: pa.DataType) -> tuple | None:
     return (statistics.min_raw, statistics.max_raw) if is_ordered else None
 
 
-def float_comparisons(condition: Expression) -> list[tuple[Stored, Constant]]:
+def float_comparisons(condition: Expression) -> list[tuple[Stored, float]]:
     found = filter(None, map(comparison_of, parts_of(condition)))
-    return [(column, other) for column, _, other in found if isinstance(other.value, float)]
+    return [(column, c.value) for column, _, c in found if isinstance(c.value, float)]
 
 
-def may_be_skipped(kept: pa.Array, constant: Constant) -> bool:
+def may_be_skipped(kept: pa.Array, constant: float) -> bool:
     """Whether Spark might miss one of these floats, which pass a comparison with the constant.
 
     It skips pages and row groups by Parquet's order, which lacks NaN and has two zeros.
     """
     values = kept.drop_null().to_numpy()
-    same = values[values == constant.value]
-    return bool(np.isnan(values).any() or (np.signbit(same) != np.signbit(constant.value)).any())
+    same = values[values == constant]
+    return bool(np.isnan(values).any() or (np.signbit(same) != np.signbit(constant)).any())

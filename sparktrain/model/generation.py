@@ -13,6 +13,7 @@ class Generations:
 
     def __init__(self, model: nn.Module) -> None:
         self._last: tuple[Tensor, Tensor] | None = None
+        module: Any
         for module in model.modules():
             if hasattr(type(module), "generate") and hasattr(module, "generation_config"):
                 vars(module)["generate"] = partial(self._generate, module, module.generate)

@@ -346,7 +346,8 @@ def file_scan(frame: Any) -> FileScan | None:
     expression = partial(
         PlanExpression, attributes=plan.allAttributes(), fields=fields, no_fields=no_fields
     )
-    names, computed = fields.names, set()
+    names = fields.names
+    computed: set[str] = set()
     if "ProjectExec" in above:
         names = _struct(plan.schema()).names
         # A wide table's stored columns cost no call each.
