@@ -17,7 +17,7 @@ _TOLERATED = 0.05
 
 def class_counts(keys: np.ndarray, column: str, after_scan: Callable[[], None]) -> dict[int, int]:
     classes = np.empty(0, np.int64)
-    counts = np.empty(0)
+    counts: np.ndarray = np.empty(0)
     for start in range(0, len(keys), SCAN_ELEMENTS):
         found, rows = np.unique(keys[start : start + SCAN_ELEMENTS], return_counts=True)
         classes, index = np.unique(np.concatenate([classes, found]), return_inverse=True)
