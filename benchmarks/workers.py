@@ -77,12 +77,18 @@ def measure(workers: int) -> dict[str, float]:
         first = fit(st.MaxRounds(1))
         later = fit(st.MaxEpochs(3), Death(workers - 1, Path(path, "died")))
         assert Path(path, "died").exists()
+    return figures_of(first, later)
+
+
+def figures_of(first: list[st.Progress], later: list[st.Progress]) -> dict[str, float]:
     ends = [progress for progress in later if progress.epoch_done]
     # From one score to the next, so with a snapshot and a score.
     healthy, disturbed = (end.elapsed - before.elapsed for before, end in pairwise(ends))
+    rounds = later[ends[0].round + 1 : ends[1].round + 1]
     return {
-        "share": (ends[1].iteration - ends[0].iteration) * STEP_SECONDS / healthy,
-        "rounds": ends[1].round - ends[0].round,
+        "share": sum(progress.timings["compute"] for progress in rounds) / healthy,
+        "asleep": (ends[1].iteration - ends[0].iteration) * STEP_SECONDS / healthy,
+        "rounds": len(rounds),
         "first_start": first[0].elapsed - sum(first[0].timings.values()),
         "later_start": later[0].elapsed - sum(later[0].timings.values()),
         "recovery": disturbed - healthy,
@@ -99,6 +105,7 @@ def main() -> None:
         print(workers, found[workers], file=sys.stderr, flush=True)
     columns = {
         "Steps, of an epoch": ("share", ".0%"),
+        "Their sleep alone": ("asleep", ".0%"),
         "Rounds an epoch": ("rounds", "d"),
         "Start of a first fit, s": ("first_start", ".1f"),
         "Of a later one, s": ("later_start", ".1f"),
