@@ -43,7 +43,7 @@ def patch_for(
         # A view's pickle would hold all the memory that it is cut from.
         return tensor.detach().to("cpu", copy=not _fills_its_memory(tensor))
 
-    parts = {
+    parts: dict[str, dict[str, Tensor | RowPatch | None]] = {
         part: {key: entry(part, key, tensor) for key, tensor in part_of(part).items()}
         for part in held.names
         if part != "weights" or not is_current
