@@ -67,7 +67,7 @@ class Examples:
         self.counts = {name: counts[side] for name, side in sets.items()}
         self.test = self.table.test_frame if counts[TEST] else None
         if options.test_input:
-            self.test, self.counts["test"] = self._test_rows(spark)
+            self.test, self.counts["test"] = self._test_rows(self.table.schema)
         self.counts["without a label"] = counts[UNLABELLED]
 
     def _named(self, option: str) -> list[str]:
@@ -131,6 +131,7 @@ class Examples:
             weightCol=self._one("weight"),
             predictionCol=stages.PREDICTION,
             initialModel=earlier,
+            refit=options.refit,
             score=options.score,
             maxEpochs=options.max_epochs,
             patience=options.patience,
@@ -178,9 +179,17 @@ class Examples:
             raise DataError(f"--split-by-time {name!r} must hold dates or numbers. Choose another.")
         return Encoder(replace(schema, features=features))
 
-    def _test_rows(self, spark: SparkSession) -> tuple[DataFrame, int]:
+    def test_rows_for(self, schema: TableSchema) -> DataFrame | None:
+        """As `test`, for a model whose schema may be a refit's."""
+        if self.test is None or schema is self.table.schema:
+            return self.test
+        if self._options.test_input:
+            return self._test_rows(schema)[0]
+        return replace(self.table, schema=schema).test_frame
+
+    def _test_rows(self, schema: TableSchema) -> tuple[DataFrame, int]:
         """They are encoded once now, so that a bad cell or a new class shows before training."""
-        options, schema = self._options, self.table.schema
+        options, spark = self._options, self.table.raw.spark
         test = InputTable(spark, options, self.labels, options.test_input)
         request = replace(self.table.sides.request, names=schema.columns)
         sides = Sides(request, _EVERY_ROW, self.table.sides.weight, self.table.sides.group)

@@ -84,6 +84,7 @@ def train_table(argv: Sequence[str] | None = None) -> int:
     add("--threshold-metric", choices=THRESHOLD_METRICS, help="choose the threshold of two classes")
     add("--warm-start", metavar="DIR", help="start from the weights in an earlier run's --output")
     add("--trials", **count, help="search for the settings that are not given")
+    add("--refit", action="store_true", help="then train again, on the validation rows too")
     add("--max-epochs", **count, help="default: by the table's size")
     add("--patience", **count, help="epochs without a gain; default: by the table's size")
     add("--hidden-layers", **count, nargs="*", help="their widths; default: 128 128")

@@ -8,7 +8,6 @@ from pyspark.sql import SparkSession
 from sparktrain.cli.examples import Examples
 from sparktrain.cli.output import Output, load_pipeline
 from sparktrain.cli.printing import print_table
-from sparktrain.cli.search import search
 from sparktrain.cli.task import chosen_task, warn_of_spellings
 from sparktrain.core import checks, extras
 from sparktrain.core.errors import ConfigError
@@ -19,10 +18,14 @@ from sparktrain.ml.tabular.models import (
     TabularModel,
     metrics_on,
     reading_as,
+    schema_of,
 )
+from sparktrain.ml.tabular.refitting import refit_if_asked
+from sparktrain.ml.tabular.searching import TableTrials
 from sparktrain.tabular import onnx_model
 from sparktrain.tabular.metrics import finite_or_none
 from sparktrain.tabular.predictor import Predictor
+from sparktrain.tuning.search import Search, run_trials
 
 
 def train(spark: SparkSession, options: Namespace) -> None:
@@ -38,18 +41,23 @@ def train(spark: SparkSession, options: Namespace) -> None:
     output.begin()
     more: dict[str, Any] = {}
     if options.trials:
-        model, more["tuned"] = search(stage, table, options.trials)
+        tuned = run_trials(Search(options.trials), TableTrials(stage, table))
+        model, more["tuned"] = tuned.best_model, tuned.best_params
+        shown = {n: f"{v:.3g}" if isinstance(v, float) else v for n, v in tuned.best_params.items()}
+        print_table(f"Best of {len(tuned.study.trials)} trials", shown)
     else:
         stage.setParams(checkpointDir=output.checkpoints, listeners=[output])
-        model = Training(stage, table).fit()
-    test = {} if data.test is None else metrics_on(model, data.test)
+        model = refit_if_asked(stage, table, Training(stage, table).fit())
+    test_rows = data.test_rows_for(schema_of(model))
+    test = {} if test_rows is None else metrics_on(model, test_rows)
     if isinstance(model, TabularClassificationModel) and len(model.classes) == 2:
         threshold = (model.getThresholds() or [0.5, 0.5])[1]
         more |= {"positive_class": model.classes[1], "threshold": threshold}
         print_table("Classes", {"positive": model.classes[1], "threshold": f"{threshold:.3g}"})
     validation = model.validationMetrics
     scores = {name: f"{value:.4f}" for name, value in (test or validation).items()}
-    print_table(f"Scores on the {'test' if test else 'validation'} rows", scores)
+    before = ", before the refit" if options.refit else ""
+    print_table(f"Scores on the {'test rows' if test else f'validation rows{before}'}", scores)
     assert model.result is not None
     metrics = {
         "task": data.task,

@@ -50,6 +50,7 @@ class Sides:
     Attributes:
         group: The column of a ranking's groups.
         weight_format: The format and the unit of weights in text.
+        is_refit: Whether the validation rows train too.
         as_read: If given, rows are told apart by the values that it reads, and not by their cells.
         time: Reads the column `holdout.time`, as its only scalar.
         rows: All labelled rows.
@@ -64,6 +65,7 @@ class Sides:
     weight: str | None = None
     group: str | None = None
     weight_format: tuple[str, str] = ("", "")
+    is_refit: bool = False
     as_read: Encoder | None = None
     time: Encoder | None = None
     rows: int = 0
@@ -106,6 +108,8 @@ class Sides:
             sides = np.full(len(rows), UNLABELLED, np.int8)
             if is_labelled.any():
                 sides[is_labelled] = self._sides(_where(rows, is_labelled), draws)
+            if self.is_refit:
+                sides[sides == VALIDATION] = TRAINING
             yield rows, sides
 
     def _sides(self, rows: pa.RecordBatch, draws: np.ndarray | None) -> np.ndarray | int:

@@ -44,7 +44,7 @@ from sparktrain.tuning.result import (
     in_words,
 )
 from sparktrain.tuning.shared_dataset import FirstLoad, SharedDataset
-from sparktrain.tuning.stages import TunableStage, trials_of
+from sparktrain.tuning.stages import Trials, TunableStage, trials_of
 from sparktrain.tuning.study import finished_trials, queue_again, study_with, without_optunas_log
 
 if TYPE_CHECKING:
@@ -117,7 +117,11 @@ def tune(
         return _run_on_spark(search, trainer_for, df, validation)
     wanted = "left out for a stage, which has validationFraction and validationIndicatorCol"
     checks.require(validation is None, "validation", validation, wanted)
-    of_stage = trials_of(trainer_for, df)
+    return run_trials(search, trials_of(trainer_for, df))
+
+
+@keeping_interrupts()
+def run_trials(search: "Search", of_stage: Trials) -> TuningResult:
     search.begin_with(of_stage.first)
     tuned = _run_on_spark(search, of_stage.trainer_for, of_stage.frame, of_stage.validation)
     return replace(tuned, _chosen=of_stage.chosen(tuned.best_trial, tuned.best_result))

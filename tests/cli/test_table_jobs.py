@@ -159,7 +159,7 @@ def test_a_nightly_run_with_weights_a_test_table_a_threshold_and_a_search(job, t
     )
     assert "learningRate" in metrics["tuned"] and "hiddenLayers" not in metrics["tuned"]
 
-    train += ("--input", tmp_path / "new", "--test-input", tmp_path / "test.csv")
+    train += ("--input", tmp_path / "new", "--test-input", tmp_path / "test.csv", "--refit")
     printed = job(*train, "--warm-start", tmp_path / "run", "--threshold-metric", "f1")
     assert "plan category (4 values)" in " ".join(printed.split())
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())

@@ -31,6 +31,8 @@ from sparktrain.ml.tabular.params import (
     TabularRegressionParams,
 )
 from sparktrain.ml.tabular.preparing import PreparedTable
+from sparktrain.ml.tabular.refitting import refit_if_asked
+from sparktrain.ml.tabular.searching import TableTrials, check_searchable
 from sparktrain.spark import session
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import Columns, check_frame
@@ -41,12 +43,13 @@ from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.learning.network import TabularNetwork
 from sparktrain.tabular.learning.settings import Settings
 from sparktrain.tabular.passes import Sides
+from sparktrain.tuning.stages import TunableStage
 
 # Columns that these Params name are no features, unless `featuresCols` names them too.
 _SPECIAL = ("labelCol", "weightCol", "validationIndicatorCol", "exposureCol", "groupCol")
 
 
-class TabularEstimator(TrainingStage, TabularParams):
+class TabularEstimator(TrainingStage, TabularParams, TunableStage):
     """`fit` is `prepare` and then a `Training`, so that a search can prepare a table once."""
 
     _model_type: ClassVar[type[TabularModel]]
@@ -60,7 +63,12 @@ class TabularEstimator(TrainingStage, TabularParams):
 
     @keeping_interrupts()
     def _fit(self, dataset: DataFrame) -> Any:
-        return Training(self, prepare(self, dataset)).fit()
+        table = prepare(self, dataset)
+        return refit_if_asked(self, table, Training(self, table).fit())
+
+    def _trials(self, df: DataFrame) -> TableTrials:
+        check_searchable(self)
+        return TableTrials(self, prepare(self, df))
 
     def _settings(self) -> Settings:
         names = (name for name in SETTINGS if self.hasParam(name) and self.isSet(name))

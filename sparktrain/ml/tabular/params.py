@@ -109,6 +109,11 @@ class TabularParams(CommonParams):
     dropout = param("dropout", "share of hidden units dropped in training", fraction)
     weightDecay = param("weightDecay", "AdamW's weight decay", rate)
     score = param("score", "the metric that chooses the best epoch", _score)
+    refit = param(
+        "refit",
+        "train again on all rows, for as long as was best; the metrics stay the first fit's",
+        instance(bool, "True or False"),
+    )
     driftCheckRows = param(
         "driftCheckRows", "rows that transform compares with training; 0 for none", integer(0)
     )
@@ -128,11 +133,12 @@ class TabularParams(CommonParams):
     getDropout, setDropout = accessors("dropout")
     getWeightDecay, setWeightDecay = accessors("weightDecay")
     getScore, setScore = accessors("score")
+    getRefit, setRefit = accessors("refit")
     getDriftCheckRows, setDriftCheckRows = accessors("driftCheckRows")
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(seed=0, handleInvalid="error", driftCheckRows=1000)
+        self._setDefault(seed=0, refit=False, handleInvalid="error", driftCheckRows=1000)
         self._setDefault(hiddenLayers=[128, 128], embeddingSize=8, ensembleSize=8)
         self._setDefault(learningRate=0.02)
 

@@ -98,15 +98,20 @@ def prepare(frame: DataFrame, sides: Sides, cluster: Cluster) -> PreparedTable:
     raw = RawRows(frame, sides.columns, cluster)
     if sides.holdout.is_drawn:
         raw, sides = _with_census(frame, raw, sides)
+    return surveyed(raw, sides)
+
+
+def surveyed(raw: RawRows, sides: Sides) -> PreparedTable:
     found = survey(raw, sides)
     counts = found.counts.tolist()
-    _check_sides(counts, sides)
+    if not sides.is_refit:
+        _check_sides(counts, sides)
     schema, roles = found.survey.finish()
     # Only all classes together show whether "NA" is one of them.
     counts[UNLABELLED] += found.survey.unlabelled_rows
     counts[TRAINING] = found.survey.rows
     counts[VALIDATION] = min(counts[VALIDATION], found.survey.validation_rows)
-    if counts[UNLABELLED]:
+    if counts[UNLABELLED] and not sides.is_refit:
         log.warning("%s rows have no label, and are left out", f"{counts[UNLABELLED]:,}")
     checksum = found.checksum_without(set(sides.request.names) - set(schema.columns))
     return PreparedTable(schema, roles, counts, checksum, sides, raw)
