@@ -26,9 +26,9 @@ class Vocabulary(nn.Module):
         (4, tensor([3, 0]), [['jaws', 'up'], ['heat']])
     """
 
-    def __init__(self, ids: Iterable[str]) -> None:
+    def __init__(self, known: Iterable[str]) -> None:
         super().__init__()
-        distinct = _strings(ids).unique().drop_null()
+        distinct = _strings(known).unique().drop_null()
         if len(distinct) > MOST_IDS:
             raise DataError(
                 f"a vocabulary holds at most {MOST_IDS:,} ids, and there are more. Leave out the "

@@ -46,8 +46,8 @@ def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
     if worker_metrics(stopping):
         settings |= {name: getattr(config, name) for name in ("labels", "label_masks", "weight")}
         settings["validation_step"] = config.validation_step
-        is_grouped = isinstance(config.sampler, GroupSampler)
-        settings["GroupSampler"] = config.sampler.column if is_grouped else None
+        sampler = config.sampler
+        settings["GroupSampler"] = sampler.column if isinstance(sampler, GroupSampler) else None
     head, metric = split(score_name(stopping))
     if isinstance(stopping.score, str) and metric == "loss":
         losses = losses_by_head(config).items()

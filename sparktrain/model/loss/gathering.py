@@ -6,7 +6,7 @@ quietly make do with one batch.
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from torch import Tensor, nn
 
@@ -63,8 +63,8 @@ class _TwoRanks:
     def size(self) -> int:
         return 2
 
-    def __getattr__(self, name: str) -> Callable[..., Self]:
-        def collective(*arguments: object, **_: object) -> Self:
+    def __getattr__(self, name: str) -> Callable[..., "_TwoRanks"]:
+        def collective(*arguments: object, **_: object) -> "_TwoRanks":
             if "gather" in name:
                 *received, sent = (t.detach() for t in leaves(arguments) if isinstance(t, Tensor))
                 # Sizes, a metric's counts and BatchNorm's statistics are gathered too.
