@@ -1,19 +1,22 @@
 """The whole state of a fit survives a worker's death, in plain processes. Needs no JVM."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
 import sparktrain as st
 from tests.support import blobs, embeddings, faults
-from tests.support.contracts import STEPS, Contract, assert_same_state
+from tests.support.contracts import CONTRACTS, STEPS, Contract, assert_same_state
 from tests.support.processes import Pool
 
 
-def disturbed(contract, iteration, folder):
+def disturbed(contract, iteration, folder, **options):
     dies = faults.Sabotage(faults.exit_worker, iteration, folder / "died")
     arguments = (contract.model(), contract.config, contract.stopping, *contract.tables)
     with Pool(2, folder, workers=2) as pool:
-        found = pool.fit(*arguments, **contract.options(dies))
+        found = pool.fit(*arguments, **contract.options(dies), **options)
     assert [len(processes) for processes in pool.loads()] == [1, 2]
     return found
 
@@ -43,3 +46,11 @@ def test_snapshots_by_row_stay_exact_through_a_recovery(tmp_path):
         blobs.epochs(3, every_rounds=3),
     )
     assert_same_state(disturbed(contract, 13, tmp_path), contract.in_process())
+
+
+def test_a_warm_start_with_new_ids_is_the_same_after_a_recovery(tmp_path):
+    today = CONTRACTS["tables, deltas"]
+    yesterday = replace(today, model=partial(embeddings.Towers, length=99_990))
+    first = yesterday.in_process(checkpoint_dir=tmp_path / "yesterday")
+    found = disturbed(today, 5, tmp_path, warm_start=tmp_path / "yesterday")
+    assert_same_state(found, today.in_process(warm_start=first))

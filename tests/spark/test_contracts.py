@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import sparktrain as st
-from tests.support import blobs, complaints, embeddings, faults
+from tests.support import blobs, complaints, faults
 from tests.support.contracts import CONTRACTS, CountsItsSteps, assert_same_state, decay
 from tests.support.faults import Events
 
@@ -138,14 +138,3 @@ def test_a_recovery_brings_back_all_that_changed_in_a_model(spark, engine, tmp_p
     assert (tmp_path / "done").exists()
     assert_same_fit(result, heard, *reference(name, False))
     assert_has_its_score(result)
-
-
-@on([("executors", "resident"), pytest.param("connect", "jobs", marks=pytest.mark.long)])
-def test_a_warm_start_with_new_ids_is_the_same_after_a_recovery(spark, engine, tmp_path):
-    today = CONTRACTS["tables, deltas"]
-    yesterday = replace(today, model=partial(embeddings.Towers, length=99_990))
-    first = yesterday.in_process(checkpoint_dir=tmp_path / "yesterday")
-    dies = faults.Sabotage(faults.exit_worker, 1, tmp_path / "done")
-    result = today.on_spark(spark, engine, dies, warm_start=tmp_path / "yesterday")
-    assert (tmp_path / "done").exists()
-    assert_same_state(result, today.in_process(warm_start=first))

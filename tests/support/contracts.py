@@ -38,11 +38,10 @@ class Contract:
         arguments = (self.model(), self.config, self.stopping, *self.tables)
         return simulate(*arguments, workers=2, **self.options(*listeners), **options)
 
-    def on_spark(self, spark, engine, *listeners, warm_start=None, **options):
+    def on_spark(self, spark, engine, *listeners, **options):
         options |= self.options(*listeners)
         trainer = blobs.trainer(self.model(), self.config, self.stopping, engine, **options)
-        frames = (blobs.frame_of(spark, table) for table in self.tables)
-        return trainer.fit(*frames, warm_start=warm_start)
+        return trainer.fit(*(blobs.frame_of(spark, table) for table in self.tables))
 
     def for_epochs(self, count):
         return replace(self, stopping=blobs.epochs(count))

@@ -18,6 +18,7 @@ from sparktrain.core.errors import Cancelled
 from sparktrain.data.loading import load_shards
 from sparktrain.driver.fit import Fit
 from sparktrain.driver.fit_config import FitConfig
+from sparktrain.driver.warm_start import earlier_fit
 from sparktrain.net import pickling
 from sparktrain.net.tls import ConnectionLost, port_range
 from sparktrain.resident import task
@@ -105,14 +106,14 @@ class Pool:
         self.engine = ResidentEngine(self, spec, self._cluster, self._workers)
         self.engine.load()
 
-    def fit(self, model, config, stopping, *tables, **options):
+    def fit(self, model, config, stopping, *tables, warm_start=None, **options):
         """The first fit loads the tables. Later ones run on the same engine."""
         fit_config = FitConfig(model, config, stopping, **options).for_fit(operator.call)
         type_of = lambda name: tables[0].schema.field(name).type  # noqa: E731
         spec = fit_config.worker_spec(type_of, "cpu", len(tables) > 1)
         if not hasattr(self, "engine"):
             self.load(spec, tables)
-        return Fit(fit_config, spec, None).run(Lender(self.engine))
+        return Fit(fit_config, spec, earlier_fit(None, warm_start)).run(Lender(self.engine))
 
     def __enter__(self):
         return self
