@@ -78,6 +78,7 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.gpu
 	$(RUN) python -m benchmarks.inference
 	$(RUN) python -m benchmarks.accuracy
+	$(RUN) python -m benchmarks.cells
 	$(RUN) python -m benchmarks.strategies
 	$(RUN) python -m benchmarks.tabular
 	$(RUN) python -m benchmarks.tuning

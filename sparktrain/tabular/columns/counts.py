@@ -136,7 +136,7 @@ class Counts:
         labels = Moments.beside(*own_labels)
         if self.level or not stays.all():
             (counted,) = (stays[places] & (levels >= self.level)).nonzero()
-            values, places = values.filter(stays), (np.cumsum(stays) - 1)[places[counted]]
+            values, places = pc.filter(values, stays), (np.cumsum(stays) - 1)[places[counted]]
             levels, labels = levels[counted], labels.take(counted)
         pairs, groups = distinct(pa.array(places * _LEVELS + levels))
         places, levels = np.divmod(pairs.to_numpy(), _LEVELS)

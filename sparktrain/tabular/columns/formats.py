@@ -80,7 +80,9 @@ def tidy(text: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, spaces, " ")
         # Arrow's own normalisation does not compose in every supported version.
         if (apart := matches(text, r"[\p{M}\x{1160}-\x{11ff}]")).any():
-            joined = [unicodedata.normalize("NFC", cell) for cell in text.filter(apart).to_pylist()]
+            joined = [
+                unicodedata.normalize("NFC", cell) for cell in pc.filter(text, apart).to_pylist()
+            ]
             text = pc.replace_with_mask(text, pa.array(apart), pa.array(joined))
     return pc.ascii_trim(text, " ")
 

@@ -69,7 +69,7 @@ class Forms:
         for group in pc.unique(groups).to_pylist():
             first = (chosen := groups == group).argmax()
             names = frozenset(name for name, flags in traits.items() if flags[first])
-            example = pc.min(text.filter(chosen)).as_py()[:60]
+            example = pc.min(pc.filter(text, chosen)).as_py()[:60]
             self._count(Form(names, units[first].as_py()), int(rows[chosen].sum()), example)
 
     def merge(self, other: "Forms") -> None:

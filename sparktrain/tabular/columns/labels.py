@@ -98,7 +98,7 @@ def with_classes(counts: Mapping[ClassValue, int], request: Request) -> Label:
 def class_indices(cells: Cells, array: pa.Array, classes: Sequence[ClassValue]) -> np.ndarray:
     """-1 for a row without a label. Text that is no class may still spell one, as "1.0" does 1."""
     is_labelled = has_value(cells, array, has_classes=True)
-    values, places = classes_of(cells.name, array.filter(is_labelled))
+    values, places = classes_of(cells.name, pc.filter(array, is_labelled))
     indices = {value: index for index, value in enumerate(classes)}
     if strange := [value for value in values if value not in indices]:
         spelled = (cells.categories(pa.array(map(_text, each))) for each in (strange, classes))

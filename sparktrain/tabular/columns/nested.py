@@ -64,8 +64,8 @@ def matrix(cells: Cells, array: pa.Array, width: int) -> np.ndarray:
         fits &= ~is_sparse
         found[is_sparse] = 0
         owners, numbers = elements(only(values, is_sparse))
-        found[owners, indices.filter(is_sparse).flatten().to_numpy()] = doubles(numbers)
-    found[fits] = doubles(values.filter(fits).flatten()).reshape(-1, width)
+        found[owners, pc.filter(indices, is_sparse).flatten().to_numpy()] = doubles(numbers)
+    found[fits] = doubles(pc.filter(values, fits).flatten()).reshape(-1, width)
     is_infinite = np.isinf(found).any(axis=1)
     cells.refuse(array, is_infinite, "infinite")
     found[is_infinite] = np.nan
