@@ -34,7 +34,7 @@ TESTS = [
     *("isnan(x)", "x < f", "x = f", "x <=> f", "x >= y", "i <= n", "i > y", "price > i", "flag"),
     *("word LIKE 'a%'", "word LIKE '%b '", "word LIKE '%é%'", "i % 2 = -1", "year(day) = 2024"),
     *("i IN (2, 9, null)", "word IN ('a', 'é')", f"i IN {tuple(range(12))}", "part = 'b'"),
-    *("day IN ('2024-02-29', '1969-12-31')", "y BETWEEN 0 AND 1", "items IS NULL"),
+    *("day IN (DATE'2024-02-29', DATE'1969-12-31')", "y BETWEEN 0 AND 1", "items IS NULL"),
 ]
 VALUES = [
     *("x * 2 + 1", "f * f - f", "x / y", "i / 4", "-x", "-i", "abs(x)", "abs(n)", "sqrt(x)"),

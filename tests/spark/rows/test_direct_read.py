@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 
 import sparktrain as st
 from sparktrain.data.parquet import Unreadable
+from sparktrain.spark import private_apis
 from sparktrain.spark.rows import worker_shuffle
 from sparktrain.spark.rows.columns import Columns
 from sparktrain.spark.rows.scans import DIRECT_READ, scan_of
@@ -189,9 +190,11 @@ def test_tables_and_views_give_sparks_rows_unless_an_extension_may_guard_them(sp
         table = spark.table("listed")
         catalog = "org.apache.spark.sql.connector.catalog.DelegatingCatalogExtension"
         with settings(spark, {"spark.sql.catalog.spark_catalog": catalog}):
-            with pytest.raises(Unreadable, match="extensions"):
-                scan_of(table, ["x"])
-            assert scan_of(spark.read.parquet(str(tmp_path / "listed")), ["x"])
+            assert private_apis.is_extended(spark)
+            if spark.version >= "4":  # Spark 3 cannot plan with this abstract class as its catalog.
+                with pytest.raises(Unreadable, match="extensions"):
+                    scan_of(table, ["x"])
+                assert scan_of(spark.read.parquet(str(tmp_path / "listed")), ["x"])
         spark.sql(
             "CREATE TABLE bucketed (x long) USING parquet CLUSTERED BY (x) INTO 2 BUCKETS "
             f"LOCATION '{tmp_path}/listed/day=2024-02-28'"
