@@ -139,7 +139,7 @@ class TabularParams(CommonParams):
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(seed=0, refit=False, handleInvalid="error", driftCheckRows=1000)
-        self._setDefault(hiddenLayers=[128, 128], embeddingSize=8, ensembleSize=8)
+        self._setDefault(hiddenLayers=[128, 128], embeddingSize=8)
         self._setDefault(learningRate=0.02)
 
     @property

@@ -26,6 +26,5 @@ class Architecture:
     huber_delta: float | None = None
     quantiles: Sequence[float] = ()
     monotone: Mapping[str, int] = field(default_factory=dict)
-    activation: str = "relu"
     calendar: bool = False
     calibration: Sequence[float] = (1.0, 0.0)

@@ -20,9 +20,14 @@ YEAR = 365.2425
 _CYCLES = ((1.0, 24), (7.0, 7), (YEAR, 24))
 # By the calendar: the time of day, the weekday, the day of the year and that of the month.
 _CALENDAR = ((1.0, 24), (6.0, 6), (365.0, 24), (30.0, 30))
+_DAY_OF_YEAR = 2
 _DAYS_SINCE_MARCH_1968 = 671
+# The share of training rows that stand in for later dates, and how much later, in the dates' range.
+_TAKEN_FOR_LATER = 0.25
+_HORIZON = 0.2
 _LEAST_REPLACED = 0.002
 _DROPPED_WORDS = 0.5
+_TRUSTED_ROWS = 20
 SHARPNESS = 20.0
 
 
@@ -126,7 +131,7 @@ class Lookup(nn.Module):
     offsets: Tensor
     replaced: Tensor
 
-    def __init__(self, counts: Sequence[Sequence[int]], size: int, spread: float) -> None:
+    def __init__(self, counts: Sequence[Sequence[float]], size: int, spread: float) -> None:
         super().__init__()
         columns = len(counts)
         lengths = torch.tensor([len(column) for column in counts])
@@ -161,6 +166,40 @@ def date_parts(architecture: Architecture) -> Sequence[tuple[float, int]]:
     return _CALENDAR if architecture.calendar else _CYCLES
 
 
+class Calendar(nn.Module):
+    """What lets a model that learned from past dates predict for later ones.
+
+    A date after the last that training saw gets the last one's embedding, and `later`. To learn
+    what that means, training gives some rows `later` and a date from a while before theirs. Their
+    season and weekday stay true, so those must explain what they can. Holidays have embeddings.
+    """
+
+    ends: Tensor
+    horizons: Tensor
+
+    def __init__(self, features: Sequence[Feature], size: int) -> None:
+        super().__init__()
+        ends = torch.tensor([(f.edges[0], f.edges[-1]) for f in features], dtype=torch.float64)
+        spans = ends.diff()[:, 0]
+        register(self, ends=ends[:, 1].clone(), horizons=_HORIZON * spans)
+        self.later = nn.Parameter(torch.zeros(len(features), size))
+        # However many rows a day of the year has, it has occurred only once a year.
+        self.days = Lookup([[span / YEAR] * 366 for span in spans.tolist()], size, 0.0)
+
+    def forward(self, days: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The dates to embed, their parts, and what to add to those of the dates and their days."""
+        parts = calendar(days)
+        is_known = days.isfinite()
+        is_later = is_known & (days > self.ends)
+        if self.training:
+            draws = torch.rand(days.shape, device=days.device) / _TAKEN_FOR_LATER
+            is_later = is_known & (draws < 1)
+            days = days - is_later * draws * self.horizons
+        of_year = (parts[..., _DAY_OF_YEAR] + 1).where(is_known, 0).long().clamp(0, 366)
+        added = torch.cat([is_later[..., None] * self.later, self.days(of_year)], dim=1)
+        return days, parts, added
+
+
 class Scalars(nn.Module):
     """Embeds numbers, booleans and dates. A value that repeats may add an embedding of its own.
 
@@ -172,11 +211,11 @@ class Scalars(nn.Module):
     periods: Tensor
     read: Tensor
     places: Tensor
+    calendar_places: Tensor
 
     def __init__(self, features: Sequence[Feature], architecture: Architecture) -> None:
         super().__init__()
         size, monotone = architecture.embedding_size, architecture.monotone
-        self.by_calendar = architecture.calendar
         dates = dates_with_parts(features, architecture)
         parts = list(date_parts(architecture)) * len(dates)
         self.bins = PiecewiseLinear(
@@ -185,29 +224,32 @@ class Scalars(nn.Module):
             size,
             [index for index, feature in enumerate(features) if feature.name in monotone],
         )
+        by_calendar = dates and architecture.calendar
+        self.calendar = Calendar([features[i] for i in dates], size) if by_calendar else None
         given = [index for index, feature in enumerate(features) if feature.values]
-        # No later date can have the embedding of a day, so the calendar must do its work.
-        read = [
-            (position, index)
-            for position, index in enumerate(given)
-            if features[index].name not in monotone
-            and not (self.by_calendar and features[index].kind == "date")
-        ]
+        read = [pair for pair in enumerate(given) if features[pair[1]].name not in monotone]
         self.values = Lookup([features[i].counts for _, i in read], size, 0.0) if read else None
+        days = range(len(features) + _DAY_OF_YEAR, len(features) + len(parts), len(_CALENDAR))
         register(
             self,
             dates=torch.tensor(dates, dtype=torch.int64),
             periods=torch.tensor([days for days, _ in _CYCLES], dtype=torch.float64),
             read=torch.tensor([position for position, _ in read], dtype=torch.int64),
             places=torch.tensor([index for _, index in read], dtype=torch.int64),
+            calendar_places=torch.tensor([*dates, *days], dtype=torch.int64),
         )
 
     def forward(self, numbers: Tensor, values: Tensor | None) -> Tensor:
-        if len(self.dates):
-            days = numbers[:, self.dates]
-            parts = calendar(days) if self.by_calendar else days[..., None] % self.periods
+        if self.calendar is not None:
+            days, parts, added = self.calendar(numbers[:, self.dates])
             numbers = torch.cat([numbers, parts.flatten(1)], dim=1)
-        embedded = self.bins(numbers)
+            numbers[:, self.dates] = days
+            embedded = self.bins(numbers).index_add(1, self.calendar_places, added)
+        elif len(self.dates):
+            phases = numbers[:, self.dates, None] % self.periods
+            embedded = self.bins(torch.cat([numbers, phases.flatten(1)], dim=1))
+        else:
+            embedded = self.bins(numbers)
         if self.values is not None and values is not None:
             embedded = embedded.index_add(1, self.places, self.values(values[:, self.read]))
         return embedded.flatten(1)
@@ -226,17 +268,21 @@ class Bag(nn.Module):
     """`[N, L]` tokens, padded with 0, to `[N, size]`: a linear function of the row's TF-IDF."""
 
     idf: Tensor
+    trust: Tensor
 
     def __init__(self, feature: Feature, rows: int, size: int) -> None:
         super().__init__()
         counts = torch.tensor(feature.counts, dtype=torch.float32)
         idf = 1 + ((1 + rows) / (1 + counts)).log().clamp(min=0)
-        register(self, idf=F.pad(idf, (1, 0)))
+        # Adam would learn a rare token as fast as a common one, from far less evidence.
+        trust = (counts / (counts + _TRUSTED_ROWS)).sqrt()
+        register(self, idf=F.pad(idf, (1, 0)), trust=F.pad(trust, (1, 0)))
         self.weight = nn.Parameter(torch.zeros(len(self.idf), size))
         # Or a row's rare words would memorise its label.
         self.dropout = _DROPPED_WORDS if feature.kind == "text" else 0.0
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens.long()
-        shares = F.dropout(F.normalize(self.idf[tokens], dim=1), self.dropout, self.training)
+        shares = F.normalize(self.idf[tokens], dim=1) * self.trust[tokens]
+        shares = F.dropout(shares, self.dropout, self.training)
         return torch.bmm(shares[:, None], F.embedding(tokens, self.weight))[:, 0]

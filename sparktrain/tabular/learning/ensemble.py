@@ -15,8 +15,6 @@ from torch.nn import functional as F
 from sparktrain.tabular.learning.architecture import Architecture
 from sparktrain.tabular.learning.embeddings import positive, register
 
-ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
-
 
 def _directed(weights: Tensor, inputs: Tensor, outputs: Tensor | float) -> Tensor:
     """With the signs that the directions of their inputs and outputs ask for."""
@@ -62,8 +60,7 @@ class Ensemble(nn.Module):
         self.layers = nn.Sequential()
         for pair in pairwise(units):
             layer = MonotoneLinear(*pair) if self.is_monotone else nn.Linear(*map(len, pair))
-            activation = ACTIVATIONS[architecture.activation](inplace=True)
-            self.layers.extend([layer, activation, nn.Dropout(architecture.dropout)])
+            self.layers.extend([layer, nn.ReLU(inplace=True), nn.Dropout(architecture.dropout)])
         heads = torch.empty(members, widths[-1], outputs).uniform_(-1, 1) / math.sqrt(widths[-1])
         self.heads = nn.Parameter(heads)
         self.bias = nn.Parameter(torch.zeros(outputs))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fnmatch import filter as matching
 from functools import partial
 from typing import Any, Literal
 
@@ -22,15 +23,20 @@ from sparktrain.tabular.learning import objectives, warm_start
 from sparktrain.tabular.learning.architecture import Architecture
 from sparktrain.tabular.learning.network import TabularNetwork, input_width
 from sparktrain.tabular.learning.settings import Settings
+from sparktrain.updates.optim.muon import Muon
 
-_AVERAGED_STEPS = 50
-_STEPS_OF_PATIENCE = 300
-_FEWEST_STEPS_IN_ALL = 5000
-_FEWEST_STEPS_A_WORKER = 16
-_USUAL_ROWS = 100_000
+_STEPS_OF_PATIENCE = 100
+_FEWEST_STEPS_IN_ALL = 1500
+_FEWEST_STEPS_A_WORKER = 8
+# Twice the most validation rows, so that scores stay a small part of a fit.
+_ROWS_A_SCORE = 400_000
+_FEWEST_STEPS_A_SCORE = 64
 _USUAL_WIDTH = 256
-_NUMBERS_A_BATCH = 2**21
-_VALUE_DECAY = 15
+_NUMBERS_A_BATCH = 2**22
+_HIDDEN = "ensemble.layers.*.weight"
+_MUON_RATE = 1.5
+# These memorise rows most easily, so they decay faster.
+_DECAYS = {"scalars.values.*": 15, "bags.*": 5}
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ def plan(
     settings.check(schema)
     if earlier is not None:
         settings = settings.following(earlier.architecture)
+    counts_epochs = settings.patience is not None
     settings = with_defaults(schema, settings, rows, workers)
     architecture = _architecture(settings, earlier)
     with seeded_torch(settings.seed):
@@ -78,13 +85,17 @@ def plan(
         network.ensemble.bias.data = logits.diff() if network.holds_first else logits
     conditions: list[Any] = [MaxEpochs(settings.max_epochs)] if settings.max_epochs else []
     conditions += [Patience(settings.patience)] if settings.patience else []
-    stopping = stopping or EarlyStoppingConfig(conditions, score=settings.score or "loss")
+    steps = math.ceil(rows / (settings.batch_size or 1) / workers)
+    scores = 1 if counts_epochs else _scores_an_epoch(rows, steps)
+    stopping = stopping or EarlyStoppingConfig(
+        conditions, settings.score or "loss", every_steps=steps // scores if scores > 1 else None
+    )
     config = scoring_config(network, settings.batch_size or 0, weight, group)
     if class_weights:
         config = replace(config, loss=nn.CrossEntropyLoss(torch.tensor(class_weights)))
     elif network.objective.deviance:
         config = replace(config, loss=objectives.Deviance(schema.labels, architecture, scaled=True))
-    optimizing = _optimizing(network, settings, maximizes(stopping, minimize_loss=True))
+    optimizing = _optimizing(network, settings, rows, maximizes(stopping, minimize_loss=True))
     return Plan(network, replace(config, seed=settings.seed, **optimizing), stopping, settings)
 
 
@@ -113,7 +124,8 @@ def with_defaults(schema: TableSchema, settings: Settings, rows: int, workers: i
     settings = settings.or_else(
         hidden_layers=[128, 128],
         embedding_size=8,
-        members=8,
+        # Each member costs a pass in every score and prediction, and many rows need few.
+        members=8 if rows < 50_000 else 4 if rows < 200_000 else 2,
         learning_rate=0.02,
         dropout=0.2 if rows < 3000 else 0.1 if rows < 10_000 else 0.0,
     )
@@ -123,26 +135,30 @@ def with_defaults(schema: TableSchema, settings: Settings, rows: int, workers: i
     return settings.or_else(
         batch_size=batch_size,
         # An epoch shrinks the weights by about the same share, however many steps it has.
-        weight_decay=float(f"{min(0.3, 4 * batch_size / rows):.2g}"),
+        weight_decay=float(f"{min(0.4, 3 * batch_size / rows):.2g}"),
         patience=_patience(rows, steps),
         max_epochs=_max_epochs(rows, steps),
     )
 
 
 def _batch_size(rows: int, width: int) -> int:
-    """The power of two nearest to twice the root of the rows, unless a row is very wide."""
-    wanted = min(2 * math.sqrt(rows), _NUMBERS_A_BATCH / width)
-    return min(max(2 ** round(math.log2(wanted)), 16), 4096)
+    """The power of two nearest to four times the root of the rows, unless a row is very wide."""
+    wanted = min(4 * math.sqrt(rows), _NUMBERS_A_BATCH / width)
+    return min(max(2 ** round(math.log2(wanted)), 16), 2048)
+
+
+def _scores_an_epoch(rows: int, steps_an_epoch: int) -> int:
+    """A large table may be at its best within its first epoch."""
+    return max(1, min(8, rows // _ROWS_A_SCORE, steps_an_epoch // _FEWEST_STEPS_A_SCORE))
 
 
 def _patience(rows: int, steps_an_epoch: int) -> int:
-    """In epochs. A large table needs few, and short epochs many."""
-    by_rows = min(6, max(2, round(6 * (_USUAL_ROWS / rows) ** (1 / 3))))
-    return max(by_rows, math.ceil(_STEPS_OF_PATIENCE / steps_an_epoch))
+    """In scores. Short epochs need many."""
+    return max(4 if rows < _ROWS_A_SCORE else 3, math.ceil(_STEPS_OF_PATIENCE / steps_an_epoch))
 
 
 def _max_epochs(rows: int, steps_an_epoch: int) -> int:
-    by_rows = min(100, max(4, round(100 * math.sqrt(_USUAL_ROWS / rows))))
+    by_rows = min(100, max(3, round(100 * (20_000 / rows) ** 0.7)))
     return max(by_rows, math.ceil(_FEWEST_STEPS_IN_ALL / steps_an_epoch))
 
 
@@ -166,28 +182,34 @@ def _class_weights(schema: TableSchema, settings: Settings) -> Sequence[float] |
 def halving(
     optimizer: torch.optim.Optimizer, run: Run, mode: Literal["min", "max"]
 ) -> ReduceLROnPlateau:
-    """Halves the rate when the score has stalled for two epochs, or more if they are short."""
-    waited = max(1, _STEPS_OF_PATIENCE // (3 * run.steps_per_epoch))
+    """Halves the rate when the score stalls, about twice before the default patience ends."""
+    waited = (_patience(run.rows, run.steps_per_epoch) - 1) // 3
     return ReduceLROnPlateau(optimizer, mode, factor=0.5, patience=waited)
 
 
-def _optimizing(network: TabularNetwork, settings: Settings, maximize: bool) -> dict[str, Any]:
-    """The fields of a config that only training needs."""
+def _optimizing(
+    network: TabularNetwork, settings: Settings, rows: int, maximize: bool
+) -> dict[str, Any]:
+    """The fields of a config that only training needs. None depends on the workers."""
     rate, decay = settings.learning_rate or 0.0, settings.weight_decay or 0.0
-    groups = {}
-    if network.scalars is not None and network.scalars.values is not None:
-        # A number has its bins too, so its values' own embeddings are held near zero.
-        groups["scalars.values.*"] = {"weight_decay": _VALUE_DECAY * decay}
-    widths = [network.ensemble.factors.shape[1], *network.architecture.hidden_layers]
-    # A layer, its activation and its dropout are three modules.
-    names = [*(f"layers.{3 * index}.weight" for index in range(len(widths) - 1)), "heads"]
-    for name, width in zip(names, widths, strict=True):
-        # Adam moves every weight at one rate, so a unit with more inputs would move too far.
-        if width > _USUAL_WIDTH:
-            groups[f"ensemble.{name}"] = {"lr": rate * _USUAL_WIDTH / width}
+    named = dict(network.named_parameters())
+    groups = {
+        pattern: {"weight_decay": factor * decay}
+        for pattern, factor in _DECAYS.items()
+        if matching(named, pattern)
+    }
+    optimizers: dict[str, Any] = {}
+    if hidden := matching(named, _HIDDEN):
+        optimizers[_HIDDEN] = partial(Muon, lr=_MUON_RATE * rate, weight_decay=decay / _MUON_RATE)
+    optimizers["*"] = partial(torch.optim.AdamW, lr=rate, weight_decay=decay)
+    # A unit with many inputs would move too far: by their root under Muon, and their number else.
+    for name in [*hidden, "ensemble.heads"]:
+        if (share := _USUAL_WIDTH / named[name].shape[1]) < 1:
+            groups[name] = {"lr": rate * (_MUON_RATE * share**0.5 if name in hidden else share)}
+    averaged_steps = min(max(rows // (settings.batch_size or 1) // 8, 25), 100)
     return {
-        "optimizer": partial(torch.optim.AdamW, lr=rate, weight_decay=decay),
+        "optimizer": optimizers,
         "parameter_groups": groups or None,
         "schedule": partial(halving, mode="max" if maximize else "min"),
-        "ema": 1 - 1 / _AVERAGED_STEPS,
+        "ema": 1 - 1 / averaged_steps,
     }

@@ -17,6 +17,8 @@ def carry_over(old: TabularNetwork, new: TabularNetwork) -> None:
     """Makes `new` predict as `old` does. A new category or token begins as an unknown one."""
     if new.scalars is not None and old.scalars is not None:
         _carry_bins(old.scalars.bins, new.scalars.bins)
+        if new.scalars.calendar is not None and old.scalars.calendar is not None:
+            new.scalars.calendar.load_state_dict(old.scalars.calendar.state_dict())
         if new.scalars.values is not None and old.scalars.values is not None:
             names = (
                 _row_names([network.schema.scalars[index] for index in scalars.places.tolist()])

@@ -25,12 +25,13 @@ from sparktrain.core.config import OptimizerFactory, TrainingConfig
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.optimizers import ConfiguredOptimizers
 from sparktrain.model.weights import LOSS_PARAMETER, as_real, from_real
+from sparktrain.updates.optim.muon import Muon
 
 # By the pattern of an `optimizer` dict. A single one has the key None.
 Optimizers = dict[Any, Optimizer]
 
 # These divide each step by the running size of the gradient.
-ADAPTIVE = (Adam, AdamW, Adagrad, Adamax, NAdam, RAdam, RMSprop, SparseAdam)
+ADAPTIVE = (Adam, AdamW, Adagrad, Adamax, Muon, NAdam, RAdam, RMSprop, SparseAdam)
 
 
 def _matching(model: nn.Module, setting: str, pattern: str) -> list[nn.Parameter]:

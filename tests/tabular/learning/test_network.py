@@ -158,7 +158,7 @@ def test_a_warm_start_predicts_as_the_earlier_model_and_has_room_for_what_is_new
     x, day, z, town, pair, note = FEATURES
     grown = [
         replace(x, edges=[-3.0, 0.0, 1.0, 10.0, 20.0], values=[2.0, 1.0]),
-        replace(day, edges=[18000.0, 19100.0, 19150.0]),
+        replace(day, edges=[17950.0, 18000.0, 19100.0]),
         z,
         replace(town, categories=["c", "b", "a"], counts=[7, 3, 9]),
         pair,
