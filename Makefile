@@ -81,6 +81,8 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.cells
 	$(RUN) python -m benchmarks.strategies
 	$(RUN) python -m benchmarks.tabular
+	$(RUN) python -m benchmarks.tabular --no-spark
+	$(RUN) python -m benchmarks.objectives
 	$(RUN) python -m benchmarks.tuning
 	$(RUN) python -m benchmarks.pruners
 	$(RUN) python -m benchmarks.chart

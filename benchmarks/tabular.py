@@ -1,7 +1,6 @@
-"""The tabular estimators beside XGBoost on real tables: test loss, time, and one row's latency."""
+"""The tabular estimators beside boosted trees on real tables: test loss, time, and latency."""
 
 import argparse
-import json
 import logging
 import statistics
 import tempfile
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from pyspark.ml import Pipeline
 from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.sql import DataFrame, SparkSession
@@ -18,29 +18,29 @@ from xgboost.spark import SparkXGBClassifier, SparkXGBRegressor
 
 import sparktrain as st
 from benchmarks import OUTPUT, WORKERS, output
-from benchmarks.raw_tables import CHOOSING, EARLY_STOPPING, HELD_APART, SLOWER, RawTable
+from benchmarks.raw_tables import CHOOSING, EARLY_STOPPING, HELD_APART, TIMED, RawTable
 from benchmarks.session import local_session
+from benchmarks.simulated import EncodedTable
 from sparktrain.ml import TabularClassifier, TabularRegressor
+from sparktrain.tabular.learning.settings import Settings
 
 HELD = "held_out"
 EXPORTS = OUTPUT / "data" / "exports"
 REQUESTS = 500
-HEADER = ["Table", "Rows", "XGBoost", "Slower rate", "sparktrain", "Against defaults"]
+HEADER = ["Table", "Rows", "XGBoost", "CatBoost", "sparktrain", "Against CatBoost"]
 HEADER += ["Seconds", "xgboost.spark", "One row, ms"]
 
 
-def xgboost_losses(table: RawTable) -> dict[str, float]:
-    """In one process, with pandas' categories. They do not change, so they are stored."""
-    path = OUTPUT / "data" / f"xgboost-{table.name}.json"
-    if not path.exists():
-        splits = table.splits()
-        losses = {
-            "xgboost": table.xgboost_loss(splits),
-            "slower": table.xgboost_loss(splits, **SLOWER),
-        }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(losses))
-    return json.loads(path.read_text())
+def without_spark(table: RawTable, workers: int) -> dict[str, float]:
+    splits = table.splits()
+    settings = Settings(objective="log_loss" if table.has_classes else "squared_error")
+    outcome = EncodedTable(splits, table.request(splits)).fit(settings, workers)
+    predicted = outcome.predicted["probability" if table.has_classes else "prediction"]
+    return {
+        "ours": table.loss(splits[2][table.label], predicted),
+        "epochs": outcome.result.total_epochs,
+        "processor_seconds": outcome.seconds,
+    }
 
 
 def stored(spark: SparkSession, splits: list[pd.DataFrame], path: str) -> DataFrame:
@@ -109,45 +109,57 @@ def xgboost_on_spark(table: RawTable, frame: DataFrame) -> float:
     return time.monotonic() - started
 
 
+def on_spark(tables: list[RawTable], workers: int, with_peer: bool) -> dict[str, dict[str, float]]:
+    spark = local_session()
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for index, table in enumerate([tables[0], *tables]):
+            splits = table.splits()
+            # The first turn, on a few rows, warms the JVM and the Python workers for both.
+            splits = splits if index else [rows[:400] for rows in splits]
+            frame = stored(spark, splits, f"{folder}/{index}.parquet")
+            figures[table.name] = ours(table, frame, splits[2], workers)
+            if with_peer:
+                figures[table.name]["peer"] = xgboost_on_spark(table, frame)
+            print(table.name, figures[table.name], flush=True)
+    spark.stop()
+    return {table.name: figures[table.name] | latency(table) for table in tables}
+
+
 def line(name: str, found: dict[str, Any]) -> list[str]:
-    losses = (f"{found[key]:#.4g}".rstrip(".") for key in ("xgboost", "slower", "ours"))
-    change = f"{found['ours'] / found['xgboost'] - 1:+.1%}"
+    losses = (f"{found[key]:#.4g}".rstrip(".") for key in ("xgboost", "catboost", "ours"))
+    change = f"{found['ours'] / found['catboost'] - 1:+.1%}"
     times = (output.spread([found.get(key)], ".1f") for key in ("seconds", "peer", "latency"))
     return [name, f"{found['rows']:,}", *losses, change, *times]
 
 
 def main() -> None:
-    tables = {table.name: table for table in CHOOSING + HELD_APART}
+    known = {table.name: table for table in CHOOSING + HELD_APART}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--tables", nargs="+", choices=known)
     parser.add_argument("--workers", type=int, default=WORKERS, help="sparktrain's")
     parser.add_argument("--no-spark-peer", action="store_true", help="leave xgboost.spark out")
+    parser.add_argument("--no-spark", action="store_true", help="losses only, on the held-apart")
     arguments = parser.parse_args()
     for name in ("sparktrain", "XGBoost-PySpark"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    spark = local_session()
+    tables = [known[name] for name in arguments.tables or ()]
+    tables = tables or (HELD_APART if arguments.no_spark else TIMED)
     figures: dict[str, dict[str, Any]] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for index, name in enumerate([arguments.tables[0], *arguments.tables]):
-            table = tables[name]
-            splits = table.splits()
-            # The first turn, on a few rows, warms the JVM and the Python workers for both.
-            splits = splits if index else [rows[:400] for rows in splits]
-            frame = stored(spark, splits, f"{folder}/{index}.parquet")
-            found = ours(table, frame, splits[2], arguments.workers)
-            if not arguments.no_spark_peer:
-                found["peer"] = xgboost_on_spark(table, frame)
-            if index:
-                figures[name] = found | xgboost_losses(table) | {"rows": sum(map(len, splits))}
-                print(name, figures[name], flush=True)
-    spark.stop()
-    for name in figures:
-        figures[name] |= latency(tables[name])
+    if arguments.no_spark:
+        torch.set_num_threads(1)
+        for table in tables:
+            figures[table.name] = without_spark(table, arguments.workers)
+            print(table.name, figures[table.name], flush=True)
+    else:
+        figures = on_spark(tables, arguments.workers, not arguments.no_spark_peer)
+    for table in tables:
+        figures[table.name] |= table.peer_losses() | {"rows": len(table.rows())}
     report = ""
     for title, group in (("Defaults were chosen on", CHOOSING), ("Held apart", HELD_APART)):
-        lines = [line(table.name, figures[table.name]) for table in group if table.name in figures]
-        report += f"{title}:\n\n{output.table(HEADER, lines)}\n"
-    output.publish("tabular", report, figures)
+        if lines := [line(table.name, figures[table.name]) for table in group if table in tables]:
+            report += f"{title}:\n\n{output.table(HEADER, lines)}\n"
+    output.publish("tabular-losses" if arguments.no_spark else "tabular", report, figures)
 
 
 if __name__ == "__main__":
