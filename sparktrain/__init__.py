@@ -57,6 +57,8 @@ if TYPE_CHECKING:
     from sparktrain.spark.trainer import EarlyStoppingTrainer as EarlyStoppingTrainer
     from sparktrain.tabular.exported import ExportedModel as ExportedModel
     from sparktrain.tabular.exported import load_exported as load_exported
+    from sparktrain.tabular.plot import plot_contributions as plot_contributions
+    from sparktrain.tabular.plot import plot_importances as plot_importances
     from sparktrain.tuning.result import TuningResult as TuningResult
     from sparktrain.tuning.search import tune as tune
     from sparktrain.updates import reducers as reducers
@@ -89,6 +91,7 @@ else:
             "spark.inference": "evaluate load_best predict",
             "spark.trainer": "EarlyStoppingTrainer",
             "tabular.exported": "ExportedModel load_exported",
+            "tabular.plot": "plot_contributions plot_importances",
             "tuning.result": "TuningResult",
             "tuning.search": "tune",
             "updates": "reducers",

@@ -105,6 +105,7 @@ def predict_table(argv: Sequence[str] | None = None) -> int:
     add("--overwrite", action="store_true", help="replace earlier predictions")
     add("--prediction-col", default="prediction", metavar="NAME", help="default: %(default)s")
     add("--probability-col", default="probability", metavar="NAME", help="default: %(default)s")
+    add("--contribution-col", metavar="NAME", help="add each column's share of the raw prediction")
     return parser.run(apply, argv)
 
 

@@ -21,6 +21,10 @@ def apply(spark: SparkSession, options: Namespace) -> None:
     if output.listing():
         _check_replaceable(spark, output, options)
     schema, takes_plain_text, first, between, last = load_pipeline(spark, options.model)
+    if name := options.contribution_col:
+        if not isinstance(first, TabularModel):
+            raise ConfigError("--contribution-col needs a model of version 0.2 or later. Retrain.")
+        first.setContributionCol(name)
     needed = [*schema.columns, *([schema.exposure.name] if schema.exposure else [])]
     table = InputTable(spark, options, needed, keeps_spaces=True)
     table.spelled(needed, "the model needs it")

@@ -68,21 +68,27 @@ class ExportedModel:
         kind = object if any(isinstance(value, str) for value in self.classes) else None
         self._predictions = np.array(label.predictions, kind)
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+    def predict(self, frame: pd.DataFrame, contributions: bool = False) -> pd.DataFrame:
         """`prediction` for each row, and any array `probability` or `quantiles`, as `transform`.
 
-        The result has the index of `frame`, and none of its columns.
+        The result has the index of `frame`, and none of its columns. `contributions` adds a column
+        of that name, with the maps of `contributionCol` as dicts.
         """
         checks.require(isinstance(frame, pd.DataFrame), "frame", frame, "a pandas DataFrame")
         predictor = self._predictor
         arguments = predictor.encode(to_arrow(frame, self.columns, predictor.schema))
         warn_of_drift(predictor.schema, arguments, f"the {len(frame):,} rows")
         found = predictor.predict(arguments)
+        explained = {}
+        if contributions:
+            maps = predictor.explain(arguments, found["prediction"]).to_pylist()
+            is_one = len(predictor.schema.labels) == 1
+            explained["contributions"] = [dict(m) if is_one else list(map(dict, m)) for m in maps]
         if self.classes:
             found["prediction"] = self._predictions[found["prediction"]]
             del found["rawPrediction"]
         columns = {name: each if each.ndim == 1 else list(each) for name, each in found.items()}
-        return pd.DataFrame(columns, frame.index)
+        return pd.DataFrame(columns | explained, frame.index)
 
 
 def load_exported(path: str | os.PathLike[str]) -> ExportedModel:

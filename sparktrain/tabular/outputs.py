@@ -38,10 +38,14 @@ class Outputs:
 
     def _predict(self, rows: pa.RecordBatch) -> list[pa.Array]:
         predictor = self.predictor
-        found = predictor.predict(
-            predictor.encode(rows), torch.device(self.device), self.batch_size
-        )
-        columns = {name: _column(found[name]) for name in self.names}
+        arguments, device = predictor.encode(rows), torch.device(self.device)
+        found = predictor.predict(arguments, device, self.batch_size)
+        columns = {
+            name: predictor.explain(arguments, found["prediction"], device)
+            if name == "contribution"
+            else _column(found[name])
+            for name in self.names
+        }
         if "prediction" in columns and (classes := predictor.schema.label.predictions):
             columns["prediction"] = pa.array(classes).take(columns["prediction"])
         return list(columns.values())

@@ -4,9 +4,11 @@ import copy
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from sparktrain.core.errors import DataError
+from sparktrain.tabular import contributions
 from sparktrain.tabular.columns.cells import Rows
 from sparktrain.tabular.columns.encoder import Arguments, Encoder
 from sparktrain.tabular.columns.schema import TableSchema
@@ -93,3 +95,10 @@ class Predictor:
                 outputs.append(network(**{name: each.to(device) for name, each in batch.items()}))
             columns = output_columns(network, torch.cat(outputs), self.thresholds)
         return {name: values.cpu().numpy() for name, values in columns.items()}
+
+    def explain(
+        self, arguments: Arguments, predicted: np.ndarray, device: torch.device = _CPU
+    ) -> pa.Array:
+        """The maps of contributions to `predict`'s "prediction" for these rows."""
+        found = contributions.shares(self.in_float64(device), self.schema, arguments, predicted)
+        return contributions.as_maps(self.schema, found)

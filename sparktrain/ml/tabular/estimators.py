@@ -37,6 +37,7 @@ from sparktrain.spark import session
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import Columns, check_frame
 from sparktrain.spark.warm_up import starting_python_workers
+from sparktrain.tabular import contributions
 from sparktrain.tabular.columns.schema import Role
 from sparktrain.tabular.columns.survey import Request
 from sparktrain.tabular.holdout import Holdout
@@ -178,6 +179,8 @@ def prepare(
         showing_wait("surveying the columns", [default_listener(stage.getProgress())]),
     ):
         table = stage._prepared(dataset, sides)
+    if stage.getContributionCol():
+        contributions.keys(table.schema)  # Refuses before training what transform would.
     return replace(table, roles=table.roles | unsendable)
 
 

@@ -33,7 +33,7 @@ from sparktrain.spark.files import directory_to_write
 from sparktrain.spark.interrupts import keeping_interrupts
 from sparktrain.spark.rows.columns import Columns, check_frame
 from sparktrain.spark.rows.raw import RawRows
-from sparktrain.tabular import exported, metrics, mlflow_model
+from sparktrain.tabular import contributions, exported, metrics, mlflow_model
 from sparktrain.tabular.columns.drift import warn_of_drift
 from sparktrain.tabular.columns.encoder import Encoder
 from sparktrain.tabular.columns.schema import PREFIX, ClassValue, Role, TableSchema
@@ -47,6 +47,7 @@ from sparktrain.tabular.passes import GROUP, WEIGHT, Sides
 from sparktrain.tabular.predictor import Predictor
 
 _DOUBLES = T.ArrayType(T.DoubleType())
+_SHARES = T.MapType(T.StringType(), T.DoubleType())
 _TYPES = {str: T.StringType(), bool: T.BooleanType(), int: T.LongType(), float: T.DoubleType()}
 
 
@@ -148,6 +149,15 @@ class TabularModel(FittedStage, TabularParams):
         """Of the predictor's columns. The Param that names each is its name with "Col"."""
         return {"prediction": T.DoubleType()}
 
+    def _added(self) -> dict[str, T.DataType]:
+        """Those of `_types` that have a name, and the contributions if they have one."""
+        types = {name: kind for name, kind in self._types().items() if self._value(f"{name}Col")}
+        if self.getContributionCol():
+            schema = self._predictor.schema
+            contributions.keys(schema)  # Refuses before any job.
+            types["contribution"] = T.ArrayType(_SHARES) if len(schema.labels) > 1 else _SHARES
+        return types
+
     def _examples(self, frame: DataFrame) -> DataFrame:
         schema = self._predictor.schema
         labels = self._value("labelCol")
@@ -186,8 +196,7 @@ class TabularModel(FittedStage, TabularParams):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         check_frame("dataset", dataset, may_stream=True)
-        types = {name: kind for name, kind in self._types().items() if self._value(f"{name}Col")}
-        if not types:
+        if not (types := self._added()):
             return dataset
         sent = Outputs(self._predictor, list(types), self.getPredictionBatchSize(), self._device)
         returned = T.StructType([T.StructField(*pair) for pair in types.items()])
@@ -200,7 +209,7 @@ class TabularModel(FittedStage, TabularParams):
     def _columns(self, row: Column) -> dict[str, Column]:
         return {
             f"{name}Col": array_to_vector(row[name]) if name in self._vectors else row[name]
-            for name in self._types()
+            for name in self._added()
         }
 
     def _check_drift(self, dataset: DataFrame) -> None:

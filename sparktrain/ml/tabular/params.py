@@ -114,6 +114,9 @@ class TabularParams(CommonParams):
         "train again on all rows, for as long as was best; the metrics stay the first fit's",
         instance(bool, "True or False"),
     )
+    contributionCol = param(
+        "contributionCol", "gets a map of each column's share of the raw prediction", _column
+    )
     driftCheckRows = param(
         "driftCheckRows", "rows that transform compares with training; 0 for none", integer(0)
     )
@@ -134,6 +137,7 @@ class TabularParams(CommonParams):
     getWeightDecay, setWeightDecay = accessors("weightDecay")
     getScore, setScore = accessors("score")
     getRefit, setRefit = accessors("refit")
+    getContributionCol, setContributionCol = accessors("contributionCol")
     getDriftCheckRows, setDriftCheckRows = accessors("driftCheckRows")
 
     def __init__(self) -> None:

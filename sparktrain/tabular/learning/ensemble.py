@@ -6,7 +6,8 @@ fixed, so the outputs can only rise, whatever the inputs and the weights are.
 """
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +32,11 @@ class MonotoneLinear(nn.Linear):
         super().__init__(len(inputs), len(outputs))
         register(self, inputs=inputs, outputs=outputs[:, None])
 
+    def directed_weight(self) -> Tensor:
+        return _directed(self.weight, self.inputs, self.outputs)
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, _directed(self.weight, self.inputs, self.outputs), self.bias)
+        return F.linear(input, self.directed_weight(), self.bias)
 
 
 class Ensemble(nn.Module):
@@ -74,10 +78,37 @@ class Ensemble(nn.Module):
             inputs = F.pad(inputs, (0, 0, 0, spare))
         return self._through(inputs.view(-1, members, width)).flatten(0, 1)[:rows]
 
+    def summands(self, inputs: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
+        """What each group of inputs adds to the first layer: `[groups, N, members, units]`."""
+        if not self.layers:
+            weights = self._heads()
+        elif isinstance(layer := self.layers[0], MonotoneLinear):
+            weights = layer.directed_weight().T
+        else:
+            weights = layer.get_parameter("weight").T
+        scaled = inputs * self._factors()[:, None]
+        parts = [scaled[..., group] @ weights[..., group, :] for group in groups]
+        return torch.stack([part.transpose(0, 1) for part in parts])
+
+    def from_sums(self, sums: Tensor) -> Tensor:
+        """As `forward` in eval mode, from the sum of all `summands`."""
+        if not self.layers:
+            return sums + self.bias
+        hidden = sums + self.layers[0].get_parameter("bias")
+        for layer in islice(self.layers, 1, None):
+            hidden = layer(hidden)
+        return self._outputs(hidden)
+
+    def _factors(self) -> Tensor:
+        factors = self.factors
+        return factors.where(self.first == 0, positive(factors)) if self.is_monotone else factors
+
+    def _heads(self) -> Tensor:
+        return _directed(self.heads, self.last, 1.0) if self.is_monotone else self.heads
+
     def _through(self, inputs: Tensor) -> Tensor:
-        factors, heads = self.factors, self.heads
-        if self.is_monotone:
-            factors = factors.where(self.first == 0, positive(factors))
-            heads = _directed(heads, self.last, 1.0)
-        hidden = self.layers(inputs * factors)
+        return self._outputs(self.layers(inputs * self._factors()))
+
+    def _outputs(self, hidden: Tensor) -> Tensor:
+        heads = self._heads()
         return torch.bmm(hidden.transpose(0, 1), heads).transpose(0, 1) + self.bias

@@ -31,9 +31,19 @@ _NUMBERS_AT_ONCE = 2**20
 
 def input_width(schema: TableSchema, architecture: Architecture) -> int:
     """The numbers that stand for one row."""
-    parts = len(dates_with_parts(schema.scalars, architecture)) * len(date_parts(architecture))
-    embeddings = len(schema.scalars) + parts + len(schema.categories) + len(schema.bags)
-    return embeddings * architecture.embedding_size + sum(f.width for f in schema.vectors)
+    return sum(map(len, _input_places(schema, architecture)))
+
+
+def _input_places(schema: TableSchema, architecture: Architecture) -> list[list[int]]:
+    """For each column, where its numbers are among those."""
+    dates = [schema.scalars[index] for index in dates_with_parts(schema.scalars, architecture)]
+    parts = [date for date in dates for _ in date_parts(architecture)]
+    places: dict[str, list[int]] = {column: [] for column in schema.columns}
+    end = 0
+    for feature in (*schema.scalars, *parts, *schema.categories, *schema.vectors, *schema.bags):
+        width = feature.width if feature.kind == "vector" else architecture.embedding_size
+        places[feature.column] += range(end, end := end + width)
+    return list(places.values())
 
 
 @lru_cache(maxsize=2)
@@ -125,7 +135,19 @@ class TabularNetwork(nn.Module):
 
     def raw(self, **arguments: Tensor) -> Tensor:
         """The outputs on the scale of the objective's link, for an exposure of 1."""
-        outputs = self.ensemble(self._embedded(**arguments))
+        return self._linked(self.ensemble(self._embedded(**arguments)))
+
+    def summands(self, **arguments: Tensor) -> Tensor:
+        """What each column adds to the first layer, whatever the others: `[columns, N, width]`."""
+        places = _input_places(self.schema, self.architecture)
+        return self.ensemble.summands(self._embedded(**arguments), places).flatten(2)
+
+    def from_sums(self, sums: Tensor) -> Tensor:
+        """As `raw` in eval mode, from the sum of the `summands` of all columns."""
+        by_member = sums.unflatten(1, (self.architecture.members, -1))
+        return self._linked(self.ensemble.from_sums(by_member))
+
+    def _linked(self, outputs: Tensor) -> Tensor:
         outputs = (F.pad(outputs, (1, 0)) if self.holds_first else outputs) + self.offsets
         if self.architecture.quantiles:
             outputs = outputs.sort(dim=-1).values
