@@ -81,6 +81,7 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.cells
 	$(RUN) python -m benchmarks.strategies
 	$(RUN) python -m benchmarks.tabular
+	$(RUN) python -m benchmarks.large_tables --tables military babynames flights --shapes
 	$(RUN) python -m benchmarks.tabular --no-spark
 	$(RUN) python -m benchmarks.objectives
 	$(RUN) python -m benchmarks.tuning

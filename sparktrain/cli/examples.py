@@ -30,7 +30,10 @@ from sparktrain.tabular.columns.schema import Feature, Label, Role, TableSchema
 from sparktrain.tabular.holdout import TEST, TRAINING, UNLABELLED, VALIDATION, Holdout
 from sparktrain.tabular.passes import Sides
 
-_TASKS = {TabularClassificationModel: task.CLASSIFICATION, TabularRegressionModel: task.REGRESSION}
+_TASKS: dict[type, str] = {
+    TabularClassificationModel: task.CLASSIFICATION,
+    TabularRegressionModel: task.REGRESSION,
+}
 _EVERY_ROW = Holdout(validation=0)
 
 

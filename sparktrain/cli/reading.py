@@ -11,11 +11,12 @@ from sparktrain.cli.csv_files import CsvFiles
 from sparktrain.cli.printing import print_table
 from sparktrain.core import checks
 from sparktrain.core.errors import DataError
+from sparktrain.driver.listeners.progress_bar import default_listener, showing_wait
 from sparktrain.ml.tabular import preparing
 from sparktrain.spark.faults import jvm_causes
 from sparktrain.spark.rows.raw import RawRows
 from sparktrain.tabular.columns.formats import DATE_ORDERS, DESCRIPTIONS
-from sparktrain.tabular.columns.schema import TableSchema
+from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 from sparktrain.tabular.columns.survey import Request, Survey
 from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.passes import Sides
@@ -112,7 +113,8 @@ class InputTable:
 def surveyed(frame: DataFrame, request: Request) -> Survey:
     """Of all rows."""
     sides = Sides(request, Holdout(validation=0))
-    survey = preparing.survey(RawRows(frame, sides.columns, None), sides).survey
+    with showing_wait("surveying the columns", [default_listener(None)]):
+        survey = preparing.survey(RawRows(frame, sides.columns, None), sides).survey
     for name, cell in survey.garbled.items():
         raise DataError(
             f"column {name!r} holds {cell!r}, so the file is not UTF-8. Name its encoding, as with "
@@ -122,7 +124,7 @@ def surveyed(frame: DataFrame, request: Request) -> Survey:
 
 
 def print_formats(schema: TableSchema) -> None:
-    parts = [*schema.features, *schema.labels]
+    parts: list[Feature | Label] = [*schema.features, *schema.labels]
     print_table(
         "Formats", {p.name: DESCRIPTIONS[p.format] for p in parts if p.format in DESCRIPTIONS}
     )

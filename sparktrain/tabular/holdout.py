@@ -103,7 +103,7 @@ class Census:
     def __init__(self) -> None:
         self.rows = 0
         self._keys = np.empty(0, np.uint64)
-        self._counts = np.empty(0)
+        self._counts: np.ndarray = np.empty(0)
         self._places = np.empty(0)
         self._ranges: dict[str, tuple[int, int]] = {}
 
@@ -130,7 +130,8 @@ class Census:
         keys, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         counts = np.bincount(inverse, np.concatenate([self._counts, counts[is_low]]))
         places = np.concatenate([self._places, places[is_low]])[first]
-        self._keys, self._counts, self._places = (x[:_SAMPLED_KEYS] for x in (keys, counts, places))
+        lowest = slice(_SAMPLED_KEYS)
+        self._keys, self._counts, self._places = keys[lowest], counts[lowest], places[lowest]
 
     @property
     def _is_full(self) -> bool:

@@ -169,7 +169,7 @@ class ClassOutputs(Observer):
         for rows in other._first:
             self._keep(*rows)
 
-    def rows(self) -> tuple[Tensor, ...]:
+    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
         """Log-probabilities, classes, and weights of which a row has 1 on average."""
         if self._first:
             outputs, labels, weights = map(torch.cat, zip(*self._first, strict=True))

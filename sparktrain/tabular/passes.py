@@ -64,7 +64,7 @@ class Sides:
     holdout: Holdout
     weight: str | None = None
     group: str | None = None
-    weight_format: tuple[str, str] = ("", "")
+    weight_format: tuple[str, str | None] = ("", "")
     is_refit: bool = False
     as_read: Encoder | None = None
     time: Encoder | None = None
@@ -252,7 +252,7 @@ def surveyed(sides: Sides, batches: Batches) -> Findings:
 
 def columns_of(schema: TableSchema, weighted: bool, grouped: bool) -> pa.Schema:
     """Those of `examples`."""
-    elements = {torch.float64: pa.float64(), torch.float32: pa.float32()}
+    elements: dict[object, pa.DataType] = {torch.float64: pa.float64(), torch.float32: pa.float32()}
     inputs = schema.inputs(PREFIX).values()
     types = {i.columns[0]: pa.list_(elements.get(i.dtype, pa.int32())) for i in inputs}
     types[TARGET] = pa.int64() if schema.label.classes else pa.float64()

@@ -106,7 +106,8 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
         if earlier is not None:
             names = self._of_earlier(columns, names)
         unsendable = _unsendable(columns, set(names) - set(required))
-        (weight,), (group,) = (named(name) or [None] for name in ("weightCol", "groupCol"))
+        single = ("weightCol", "groupCol", "exposureCol")
+        weight, group, exposure = (next(iter(named(name)), None) for name in single)
         request = Request(
             names=[name for name in names if name not in unsendable],
             labels=labels,
@@ -115,7 +116,7 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
             text=named("textCols"),
             required=required,
             classes=self._if_any("classOrder"),
-            exposure=next(iter(named("exposureCol")), None),
+            exposure=exposure,
             missing_values=self.getMissingValues() or (),
             formats=list(filter(None, [self.getDecimalMark(), self.getDateOrder()])),
             most_categories=self.getMaxCategories(),

@@ -48,8 +48,10 @@ SETTINGS = {
     "tweediePower": "tweedie_power",
     "weightDecay": "weight_decay",
 }
-_BY_SIZE = ("batchSize", "dropout", "embeddingSize", "ensembleSize", "hiddenLayers")
-_BY_SIZE += ("learningRate", "weightDecay")
+_BY_SIZE = [
+    *("batchSize", "dropout", "embeddingSize", "ensembleSize"),
+    *("hiddenLayers", "learningRate", "weightDecay"),
+]
 
 
 class Training:
@@ -68,8 +70,9 @@ class Training:
         useful = training.useful_workers(table.schema, chosen, table.rows)
         spark = table.raw.spark
         slots = 0 if session.allocates_dynamically(spark) else adapters.of(spark).known_slots()
-        if cluster.workers is None and (useful == 1 or useful < slots):
-            self._cluster = cluster = replace(cluster, workers=useful)
+        # A larger table has steps enough for all the slots that the trainer finds free.
+        if cluster.workers is None and (useful == 1 or useful < 2 * slots):
+            self._cluster = cluster = replace(cluster, workers=min(useful, slots or 1))
         stopping = settings.stopping_config(stage) if stage.getStopping() else None
         if stopping and chosen.score:
             stopping = replace(stopping, score=chosen.score, maximize=None)
@@ -96,14 +99,15 @@ class Training:
         trainer = stage._trainer_of(
             plan.network, plan.config, plan.stopping, directory, self._cluster
         )
-        network = plan.network
+        network, weights = plan.network, plan.settings.class_weights
+        assert not isinstance(weights, str)
         fit_config_of(trainer).review = partial(
             metrics.verdict_on,
             config=training.scoring_config(
                 network, network.prediction_batch_size, table.weight, table.group
             ),
             chosen_by=plan.stopping.score,
-            class_weights=plan.settings.class_weights,
+            class_weights=weights,
             thresholds=stage._if_any("thresholdMetric") or stage._if_any("thresholds"),
         )
         return trainer

@@ -124,8 +124,8 @@ class RawRows:
             work = on_executor(tasks.answer, broadcast, limits.exchange_timeout, _fold)
             if rows is None and fold.tasks * size <= direct_bytes(spark):
                 answers = adapters.of(spark).without_input(fold.tasks, work, tasks.CHUNKS)
-                chunks = AsyncJob(spark, purpose, answers.collect).result(limits, trust_tasks=True)
-                return joined(chunks, reduction, when)
+                job: AsyncJob[Any] = AsyncJob(spark, purpose, answers.collect)
+                return joined(job.result(limits, trust_tasks=True), reduction, when)
             inputs = spark.range(0, fold.tasks, 1, fold.tasks) if rows is None else rows
             answers = inputs.mapInArrow(work, tasks.CHUNKS)
             total = gather(answers, senders, reduction, purpose, when, limits)
@@ -190,7 +190,7 @@ def _first(batches: Batches, rows: int) -> Iterator[pa.RecordBatch]:
             return
 
 
-def _map(batches: Batches, broadcast: Broadcast, names: Sequence[str]) -> Batches:
+def _map(batches: Batches, broadcast: Broadcast, names: Sequence[str]) -> tasks.Batches:
     return _applied(tasks.unpack(broadcast), batches, names)
 
 
