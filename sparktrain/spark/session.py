@@ -35,6 +35,11 @@ def is_on(spark: SparkSession, name: str, default: bool = False) -> bool:
     return setting(spark, name, str(default).lower()).strip().lower() == "true"
 
 
+def time_zone(spark: SparkSession) -> str:
+    """Not by `setting`, whose default would hide Spark's own: the zone of the driver's JVM."""
+    return str(spark.conf.get("spark.sql.session.timeZone"))
+
+
 def inference_limits(spark: SparkSession) -> Cluster:
     """The time limits outside a fit."""
     seconds = setting(spark, INFERENCE_TIMEOUT, str(Cluster.exchange_timeout)).strip()

@@ -121,7 +121,7 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
             formats=list(filter(None, [self.getDecimalMark(), self.getDateOrder()])),
             most_categories=self.getMaxCategories(),
             lenient=self._is_lenient,
-            zone=session.setting(dataset.sparkSession, "spark.sql.session.timeZone", "UTC"),
+            zone=session.time_zone(dataset.sparkSession),
             earlier=schema_of(self.getInitialModel()) if earlier else None,
         )
         holdout = Holdout(self.getValidationFraction(), seed=self.getSeed(), group=group)

@@ -175,3 +175,16 @@ def test_times_that_spark_wrote_are_read_in_its_calendar_and_zone(spark, tmp_pat
             found = [str(column.kind) for column in scan_of(modern, names).columns.values()]
             assert found == sent.collect()[0].types
             assert Columns(modern).type_of("at") == pa.timestamp("us", "UTC")
+
+
+def test_a_session_that_names_no_zone_has_that_of_its_jvm(spark, tmp_path):
+    write(tmp_path / "0.parquet", {"at": pa.array([0], pa.timestamp("us", "UTC"))})
+    zones = spark._jvm.java.util.TimeZone
+    usual = zones.getDefault()
+    zones.setDefault(zones.getTimeZone("Asia/Tokyo"))
+    try:
+        scan = scan_of(spark.read.parquet(str(tmp_path)), ["at"])
+    finally:
+        zones.setDefault(usual)
+    (batch,) = scan.read(0, ["at"])
+    assert batch[0][0].as_py().hour == 9
