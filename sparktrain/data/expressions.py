@@ -154,7 +154,9 @@ def _cast(values: Values, kind: pa.DataType) -> Values:
 def _casts_alike(source: pa.DataType, target: pa.DataType) -> bool:
     """Text, time zones and the rounding of decimals have rules of Spark's own."""
     if types.is_decimal(target):
-        return types.is_decimal(source) or types.is_integer(source)
+        # Arrow misses an overflow of its 128 bits.
+        fits = types.is_decimal(source) and source.precision - source.scale + target.scale <= 38
+        return fits or types.is_integer(source)
     return all(_is_number(kind) or types.is_boolean(kind) for kind in (source, target))
 
 

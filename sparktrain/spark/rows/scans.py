@@ -65,7 +65,7 @@ def _scan(frame: DataFrame, names: Sequence[str]) -> Scan:
         raise Unreadable("the source is not plain Parquet")
     if unknown := sorted({option.lower() for option in found.options} - _HARMLESS_OPTIONS):
         raise Unreadable(f"the source has the option {unknown[0]!r}")
-    translator = Translator(found, session.setting(spark, "spark.sql.session.timeZone", "UTC"))
+    translator = Translator(found, session.time_zone(spark))
     columns = Columns(frame)
     computed = {}
     for name in names:
@@ -94,6 +94,10 @@ def _partitions(
     # Only Spark's own file systems are sure to have the endpoint and the role that listed them.
     if remote := next((uri for uri in sizes if local_path(uri) is None), None):
         raise Unreadable(f"its files are on {scheme_of(remote)}:, which Spark reads")
+    # A catalog can give one folder to two partitions, and then the folder does not tell the values.
+    every = [file for _, ranges in listed for file in ranges]
+    if len(set(every)) < len(every) and types.keys() & set(found.partition_columns):
+        raise Unreadable("it lists some files twice")
     by_folder: dict[str, dict[str, object]] = {}
 
     def constants(files: private_apis.FilePartition, index: int, uri: str) -> dict[str, object]:
