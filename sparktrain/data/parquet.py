@@ -88,17 +88,14 @@ class Scan:
             yield pa.record_batch(arrays, names=names)
 
     def count(self, limit: int, most_files: int) -> int | None:
-        """The rows, from the footers, counted up to `limit`.
-
-        None if that takes too many files, or if a condition leaves it open.
-        """
+        """The rows before `condition`, up to `limit`. None if that takes too many footers."""
         ranges = [file for partition in self.partitions for file in partition]
         rows = 0
         for found in self._each_file(ranges[:most_files], self._row_counts):
             rows += found
             if rows >= limit:
-                return None if self.condition else limit
-        return rows if len(ranges) <= most_files and not self.condition else None
+                return limit
+        return rows if len(ranges) <= most_files else None
 
     def _each_file(
         self, ranges: Sequence[FileRange], read: Callable[[pq.ParquetFile, FileRange], Iterator]

@@ -73,16 +73,14 @@ class SparkLauncher:
         workers = self._most_workers()
         timeout = self._cluster.exchange_timeout
         if self._cluster.workers is not None:
-            # A small table's load shows a mistake as soon.
-            if not self._tables.is_small:
-                probe(self._tables, self._broadcast, 0, timeout)
+            probe(self._tables, self._broadcast, 0, timeout)
             return self._load(workers)
         if (batching := self._spec.plan.batching) and batching.max_tokens:
             return self._load_by_tokens(workers)
         limit = min(workers * self._rows_a_worker, _MOST_PROBED_ROWS)
-        rows = probe(self._tables, self._broadcast, limit, timeout)
-        if rows is not None and rows < limit:
-            return self._load(self._workers_for(rows))
+        most_rows = probe(self._tables, self._broadcast, limit, timeout)
+        if most_rows is not None and most_rows < limit:
+            workers = self._workers_for(most_rows)
         engine = self._load(workers)
         total = combined(engine.shards)
         # As the probe counts, so that it does not matter whether it ran.

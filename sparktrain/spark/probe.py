@@ -22,12 +22,19 @@ _MOST_COUNTED_FILES = 256
 
 
 def probe(tables: SplitFrames, broadcast: Broadcast, most_rows: int, timeout: float) -> int | None:
-    """The table's rows, counted up to `most_rows`; None if looking would not be quick."""
+    """The table's rows, counted up to `most_rows`; None if looking would not be quick.
+
+    Where workers filter the rows themselves, the count is from before the filter.
+    """
     scans = tables.scans
     if not isinstance(scans, Unreadable) and scans[0].size <= _QUICKLY_READ_BYTES:
         with suppress(Unreadable):
             return scans[0].count(most_rows, _MOST_COUNTED_FILES)
-    if tables.is_wide or Plan.WAITS in adapters.of(tables.spark).plan(tables.sample):
+    adapter = adapters.of(tables.spark)
+    # A small table's load shows a mistake as soon, unless it calls the user's Python for each row.
+    if not most_rows and tables.is_small and Plan.RUNS_PYTHON not in adapter.plan(tables.frames[0]):
+        return None
+    if tables.is_wide or Plan.WAITS in adapter.plan(tables.sample):
         return None
     head = tables.sample.coalesce(1).limit(max(most_rows, HEAD_ROWS))
     answers = head.mapInArrow(

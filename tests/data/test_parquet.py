@@ -100,9 +100,15 @@ def test_a_row_group_that_a_filter_rules_out_is_not_read(tmp_path, stored, kind,
     parquet_files.flip(path, first.data_page_offset - 1)
     condition = call("LessThanOrEqual", (Constant(least, kind), Stored("x", kind)))
     assert read(scan_of(path, 0, kind, condition)) == column.to_pylist()[3:]
-    assert scan_of(path, 0, kind, condition).count(10, 10) is None
+    assert scan_of(path, 0, kind, condition).count(10, 10) == len(values)
     with pytest.raises(Unreadable):
         read(scan_of(path, 0, kind))
+
+
+@pytest.mark.parametrize(("digits", "is_direct"), [(37, True), (38, False)])
+def test_a_decimal_cast_that_could_wrap_around_is_left_to_spark(digits, is_direct):
+    column = Stored("x", pa.decimal128(digits, 0))
+    assert (call("Cast", (column,), pa.decimal128(38, 1)) is not None) == is_direct
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,13 @@ def test_a_wrong_width_is_found_without_reading_the_table(spark, monkeypatch, pa
         watch(frame, model=nn.Linear(3, 1), features="x")
 
 
+def test_a_wrong_width_is_found_before_a_small_tables_udf_has_seen_every_row(spark):
+    row = F.udf(lambda id: [1.0, 1 / (id < 29_999)], "array<double>")
+    frame = spark.range(0, 30_000, 1, 1).withColumn("x", row("id"))
+    with pytest.raises(st.DataError, match="cannot take column 'x'"):
+        watch(frame, model=nn.Linear(3, 1), features="x")
+
+
 def test_predict_names_the_bad_column_when_its_rows_are_computed(spark):
     scored = st.predict(Mean(), spark.range(1).selectExpr("int(null) as x"), features="x")
     with pytest.raises(Exception, match="DataError: column 'x' holds nulls"):

@@ -187,6 +187,10 @@ def test_tables_and_views_give_sparks_rows_unless_an_extension_may_guard_them(sp
         spark.sql("CREATE VIEW late AS SELECT x AS y, day FROM listed WHERE day > '2024-02-27'")
         assert assert_sparks_rows(spark.table("listed"), ["x", "day"]) == 30
         assert assert_sparks_rows(spark.table("late").where("y > 9"), ["y", "day"]) == 16
+        shared = f"{tmp_path}/listed/day=2024-02-27"
+        spark.sql(f"ALTER TABLE listed ADD PARTITION (day = '2025-01-01') LOCATION '{shared}'")
+        with pytest.raises(Unreadable, match="some files twice"):
+            scan_of(spark.table("listed"), ["x", "day"])
         table = spark.table("listed")
         catalog = "org.apache.spark.sql.connector.catalog.DelegatingCatalogExtension"
         with settings(spark, {"spark.sql.catalog.spark_catalog": catalog}):
@@ -268,6 +272,12 @@ def test_every_way_of_loading_gives_the_same_fit(
     assert_same_fit(fitted(caplog, [DIRECT], frame, validation, workers), expected)
     with settings(spark, {DIRECT_READ: "false"}):
         assert_same_fit(fitted(caplog, [PACKED], frame, validation, workers), expected)
+
+
+def test_a_small_filtered_table_is_loaded_once(spark, tmp_path, caplog):
+    frame = stored(spark, tmp_path, [600, 100]).where("y = 0")
+    run = fitted(caplog, [DIRECT], frame, workers=None).run
+    assert (run.workers, run.rows) == (1, (blobs.arrays(700, 0)[1] == 0).sum())
 
 
 def test_a_doubtful_file_sends_a_fit_and_evaluate_back_to_spark(spark, tmp_path, caplog):
