@@ -1,7 +1,7 @@
 """Having an executor call a model's function, so that the driver learns of the model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +11,13 @@ from torch import nn
 from sparktrain.core.cluster import Cluster
 from sparktrain.model.copying.building import Describe
 from sparktrain.model.copying.skeleton import held_weights
-from sparktrain.spark import adapters, session, tasks, warm_up
-from sparktrain.spark.async_job import AsyncJob
+from sparktrain.spark import session, tasks, warm_up
 from sparktrain.spark.broadcast import Broadcast, on_executor, send
-from sparktrain.spark.gathering import Reduction, direct_bytes, gather, joined
+from sparktrain.spark.gathering import Reduction, gather_without_input
 from sparktrain.worker.failure import WHILE_BUILDING
 
 # Spark limits a job's result, so the size of a larger skeleton must be known before it is fetched.
 _MOST_UNANNOUNCED_BYTES = 2**24
-_PURPOSE = "build the model"
 
 
 @dataclass(frozen=True)
@@ -35,20 +33,17 @@ def on_an_executor(spark: SparkSession, cluster: Cluster | None, describe: Descr
         # The other tasks only unpickle the function, so that all import its libraries at once.
         count = warm_up.likely_workers(spark, cluster.workers) if cluster else 1
         limits = cluster or session.inference_limits(spark)
-        size = min(_MOST_UNANNOUNCED_BYTES, int(direct_bytes(spark)))
-        answers = adapters.of(spark).without_input(count, *_task(broadcast, limits, size))
-        rows = AsyncJob(spark, _PURPOSE, answers.collect).result(limits, trust_tasks=True)
-        if not isinstance(answer := joined(rows, Reduction(_first, size), WHILE_BUILDING), int):
-            return answer
-        large = spark.range(0, 1, 1, 1).mapInArrow(*_task(broadcast, limits, answer))
-        return gather(large, 1, Reduction(_first, answer), _PURPOSE, WHILE_BUILDING, limits)
+        answer = _ask(spark, limits, broadcast, _MOST_UNANNOUNCED_BYTES, count)
+        return _ask(spark, limits, broadcast, answer, 1) if isinstance(answer, int) else answer
     finally:
         broadcast.release()
 
 
-def _task(broadcast: Broadcast, limits: Cluster, size: int) -> tuple[Callable[[Any], Any], str]:
-    function = on_executor(tasks.answer, broadcast, limits.exchange_timeout, _describe, size)
-    return function, tasks.CHUNKS
+def _ask(spark: SparkSession, limits: Cluster, broadcast: Broadcast, size: int, count: int) -> Any:
+    task = partial(on_executor, tasks.answer, broadcast, limits.exchange_timeout, _describe, size)
+    return gather_without_input(
+        spark, count, task, 1, Reduction(_first, size), "build the model", WHILE_BUILDING, limits
+    )
 
 
 def _first(first: Any, _: Any) -> Any:

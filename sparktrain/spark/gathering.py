@@ -58,7 +58,7 @@ def gather(
     With `limits`, the tasks behind `answers` must limit their own time.
     """
     spark = answers.sparkSession
-    room = direct_bytes(spark)
+    room = _direct_bytes(spark)
     direct = senders is not None and senders * reduction.value_bytes <= room
     if not direct:
         timeout = limits.exchange_timeout if limits else None
@@ -70,16 +70,39 @@ def gather(
         collect = partial(adapters.of(spark).collect_in_turn, spread)
     with nullcontext() if direct or senders is None else _few_parts_a_batch(spark):
         rows = AsyncJob(spark, purpose, collect, is_barrier).result(limits, trust_tasks=True)
-    return joined(rows, reduction, when, is_last=direct)
+    return _joined(rows, reduction, when, is_last=direct)
 
 
-def direct_bytes(spark: SparkSession) -> float:
+def gather_without_input(
+    spark: SparkSession,
+    count: int,
+    task: Callable[[], Callable[[Any], Any]],
+    senders: int,
+    reduction: Reduction,
+    purpose: str,
+    when: str,
+    limits: Cluster,
+) -> Any:
+    """As `gather`, for `count` tasks that get no rows. `task` calls `on_executor`."""
+    if senders * reduction.value_bytes > _direct_bytes(spark):
+        answers = spark.range(0, count, 1, count).mapInArrow(task(), tasks.CHUNKS)
+        return gather(answers, senders, reduction, purpose, when, limits)
+
+    def collect() -> Iterable[Any]:
+        # Built within the job, or its tasks would pass for those that compute lost rows again.
+        return adapters.of(spark).without_input(count, task(), tasks.CHUNKS).collect()
+
+    rows = AsyncJob(spark, purpose, collect).result(limits, trust_tasks=True)
+    return _joined(rows, reduction, when, is_last=True)
+
+
+def _direct_bytes(spark: SparkSession) -> float:
     """How much a job's tasks may return to the driver at once."""
     heap_share = session.driver_heap_bytes(spark) * _HEAP_SHARE
     return min(session.max_result_bytes(spark) / 2, heap_share, _MOST_DIRECT_BYTES)
 
 
-def joined(rows: Iterable[Any], reduction: Reduction, when: str, is_last: bool = True) -> Any:
+def _joined(rows: Iterable[Any], reduction: Reduction, when: str, is_last: bool) -> Any:
     """The value of chunks that have been collected. Raises a task's error."""
     total = reduction.of(tasks.opened(sorted(rows, key=lambda row: row[:2])), is_last)
     if isinstance(total, Failure):

@@ -9,7 +9,9 @@ from pyspark.sql import functions as F
 from torch import nn
 
 import sparktrain as st
+from sparktrain.core import watchdog
 from tests.support import blobs, faults
+from tests.support.direct_read import settings
 
 # This kind of session reports a running task's counters every second.
 pytestmark = [pytest.mark.spark, pytest.mark.on("wide")]
@@ -124,6 +126,22 @@ def test_a_slow_round_is_not_cut_off_while_its_peer_waits(spark, engine):
         listeners=[Dawdle()],
     )
     assert trainer.fit(blobs.frame(spark, 400)).history[-1].examples == 400
+
+
+@pytest.mark.long
+def test_a_slow_build_that_makes_progress_is_not_cut_off(spark, tmp_path):
+    marker = tmp_path / "built"
+
+    def build():
+        for _ in range(0 if marker.exists() else 16):
+            watchdog.tick()
+            time.sleep(0.5)
+        marker.touch()
+        return nn.Linear(4, 2)
+
+    with settings(spark, {watchdog.INFERENCE_TIMEOUT: "2"}):
+        st.predict(build, blobs.frame(spark, 4), features="x")
+    assert marker.exists()
 
 
 # In local mode Spark has no counters for a task that is still running.

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Protocol, Self, TypeVar
 
@@ -23,9 +23,8 @@ from sparktrain.data.parquet import Scan, Unreadable
 from sparktrain.data.schema import Pack, alias
 from sparktrain.data.shuffle import CHUNK_BYTES
 from sparktrain.spark import adapters, session, tasks
-from sparktrain.spark.async_job import AsyncJob
 from sparktrain.spark.broadcast import Broadcast, on_executor, send, share
-from sparktrain.spark.gathering import Reduction, direct_bytes, gather, joined
+from sparktrain.spark.gathering import Reduction, gather, gather_without_input
 from sparktrain.spark.rows import scans
 from sparktrain.spark.rows.columns import Columns
 
@@ -121,13 +120,12 @@ class RawRows:
         when = f"while it was to {purpose}"
         broadcast = send(spark, fold, {})
         try:
-            work = on_executor(tasks.answer, broadcast, limits.exchange_timeout, _fold)
-            if rows is None and fold.tasks * size <= direct_bytes(spark):
-                answers = adapters.of(spark).without_input(fold.tasks, work, tasks.CHUNKS)
-                job: AsyncJob[Any] = AsyncJob(spark, purpose, answers.collect)
-                return joined(job.result(limits, trust_tasks=True), reduction, when)
-            inputs = spark.range(0, fold.tasks, 1, fold.tasks) if rows is None else rows
-            answers = inputs.mapInArrow(work, tasks.CHUNKS)
+            task = partial(on_executor, tasks.answer, broadcast, limits.exchange_timeout, _fold)
+            if rows is None:
+                return gather_without_input(
+                    spark, fold.tasks, task, fold.tasks, reduction, purpose, when, limits
+                )
+            answers = rows.mapInArrow(task(), tasks.CHUNKS)
             total = gather(answers, senders, reduction, purpose, when, limits)
         finally:
             broadcast.release()
