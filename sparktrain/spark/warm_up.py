@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from pyspark.sql import SparkSession
 
@@ -62,9 +63,13 @@ def _start(spark: SparkSession, workers: int | None) -> None:
 
 
 def _import(batches: tasks.Batches) -> tasks.Batches:
-    # Unpickling this function did the imports. Spark collects after every task, and would scan
-    # all their objects each time.
-    if not gc.get_freeze_count():
-        gc.freeze()
+    """Unpickling this function does the imports."""
+    _freeze_once()
     tasks.drain(batches)
     return iter(())
+
+
+@cache
+def _freeze_once() -> None:
+    """Spark collects after every task, and would scan all the imports' objects each time."""
+    gc.freeze()
