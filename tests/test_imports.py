@@ -47,7 +47,7 @@ print(json.dumps([sorted(in_tasks), sorted(sys.modules.keys() - of_torch)]))
 """
 # The modules whose functions Spark's tasks call, and those that a stage's pickles name.
 TASKS = ["resident.task", "spark.resident.scheduler", "spark.jobs.gang_task"]
-TASKS += ["spark.jobs.round_task", "spark.applying", "spark.probe", "spark.warm_up"]
+TASKS += ["spark.jobs.round_task", "spark.applying", "spark.probe"]
 STAGES = ["ml.networks", "ml.outputs", "tabular.metrics", "tabular.outputs", "spark.rows.raw"]
 
 

@@ -1,19 +1,20 @@
 """Starting Spark's Python workers, and their imports, while the driver still plans a fit."""
 
 import gc
+import sys
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from importlib import import_module
 
 from pyspark.sql import SparkSession
 
-from sparktrain.resident import task  # noqa: F401  (What the workers will run.)
 from sparktrain.spark import adapters, session, tasks
 from sparktrain.spark.async_job import AsyncJob
-from sparktrain.spark.broadcast import on_executor, ship_package
 
+# pyarrow imports pandas for its first array.
+_LIBRARIES = ("torch", "pyarrow.compute", "pyarrow.parquet", "pandas")
 # Spark ends a Python worker that has been idle for a minute.
 _WARM_SECONDS = 50
 # The table may prove too small for them, and each idle worker holds some hundred megabytes.
@@ -56,20 +57,18 @@ def likely_workers(spark: SparkSession, wanted: int | None) -> int:
 def _start(spark: SparkSession, workers: int | None) -> None:
     if session.setting(spark, "spark.python.worker.reuse", "true").lower() == "false":
         return
-    ship_package(spark)
+
+    # Pickled by value, so that the tasks need not wait for this package to be shipped.
+    def imports(batches: "tasks.Batches") -> "tasks.Batches":
+        if "torch" not in sys.modules:
+            gc.disable()  # Imports make many objects and no garbage.
+            with suppress(Exception):
+                for name in _LIBRARIES:
+                    import_module(name)
+            gc.freeze()  # Spark collects after every task, and would scan them all each time.
+            gc.enable()
+        list(batches)  # Spark reuses only a Python worker that read all its input.
+        return iter(())
+
     count = likely_workers(spark, workers)
-    imports = on_executor(_import, returns_error=True)
     adapters.of(spark).without_input(count, imports, tasks.CHUNKS).collect()
-
-
-def _import(batches: tasks.Batches) -> tasks.Batches:
-    """Unpickling this function does the imports."""
-    _freeze_once()
-    tasks.drain(batches)
-    return iter(())
-
-
-@cache
-def _freeze_once() -> None:
-    """Spark collects after every task, and would scan all the imports' objects each time."""
-    gc.freeze()
