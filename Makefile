@@ -84,6 +84,7 @@ bench-all: java $(VENV)/.dev
 	$(RUN) python -m benchmarks.large_tables --tables military babynames flights --shapes
 	$(RUN) python -m benchmarks.tabular --no-spark
 	$(RUN) python -m benchmarks.objectives
+	$(RUN) python -m benchmarks.contributions
 	$(RUN) python -m benchmarks.tuning
 	$(RUN) python -m benchmarks.pruners
 	$(RUN) python -m benchmarks.chart

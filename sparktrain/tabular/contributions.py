@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from sparktrain.core import watchdog
 from sparktrain.core.errors import ConfigError
 from sparktrain.tabular.columns.cells import as_ids
 from sparktrain.tabular.columns.encoder import Arguments, Encoder
@@ -91,6 +92,7 @@ def shares(
     )
     found = np.zeros((len(predicted), len(schema.labels), len(names)))
     for first in range(0, len(found), size := max(size, 1)):
+        watchdog.tick()
         rows = slice(first, first + size)
         changes = summands(inputs, rows) - typical
         worth = partial(_explained, network, torch.from_numpy(predicted[rows]).to(device))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _LONGEST_TEXT = 28
+_OVER_LINES = {"color": "white", "pad": 0}
 
 
 def plot_importances(importances: Mapping[str, float], top: int = 20) -> "Figure":
@@ -50,7 +51,7 @@ def plot_contributions(
     figure, axes = _chart("plot_contributions()", labels)
     colors = ["C3" if step > 0 else "C0" for step in steps]
     bars = axes.barh(range(len(steps)), steps, left=ends[:-1], height=0.7, color=colors)
-    axes.bar_label(bars, [f"{step:+.4g}" for step in steps], padding=3)
+    axes.bar_label(bars, [f"{step:+.4g}" for step in steps], padding=3, bbox=_OVER_LINES)
     axes.axvline(baseline, color="grey", linestyle=":", zorder=0, label=f"baseline {baseline:.6g}")
     axes.axvline(ends[-1], color="grey", zorder=0, label=f"this row {ends[-1]:.6g}")
     axes.set_xlabel("raw prediction")
@@ -79,6 +80,6 @@ def _chart(caller: str, labels: Sequence[str]) -> tuple["Figure", "Axes"]:
     axes.set_ylim(len(labels) - 0.4, -0.6)
     # Room for the number at the end of each bar.
     axes.use_sticky_edges = False
-    axes.margins(x=0.15)
+    axes.margins(x=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
