@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from pyspark.sql import functions as F
+from sklearn.metrics import mean_pinball_loss
 
 import sparktrain as st
 
@@ -29,6 +30,25 @@ def test_click_through_scores_several_times_within_its_one_epoch(spark):
     assert {score.epoch for score in result.scores} == {0}
     # The bid alone gives about 0.62.
     assert result.best_score > 0.75
+
+
+def test_a_forecasts_intervals_hold_on_later_days(spark, tmp_path):
+    births = job("forecast")
+    days = births.read_days(spark)
+    model = births.train(days)
+    found = births.forecast(model, days)
+    scores, rows = births.scores(found), found.toPandas()
+    assert len(rows) == 51 * 366
+    covered = rows.births.between(rows.low, rows.high).mean()
+    losses = [mean_pinball_loss(rows.births, rows[n], alpha=a) for n, a in births.LEVELS.items()]
+    assert scores["coverage of the 80% interval"] == pytest.approx(covered)
+    assert scores["pinball loss"] == pytest.approx(sum(losses) / 3)
+    # All states share a day's error, so a year is a small sample.
+    assert 0.75 < covered < 0.85
+    assert scores["mean absolute error"] < 0.95 * scores["that of the weekday's mean"]
+    births.plot(model, days, tmp_path)
+    assert len(list(tmp_path.glob("*.png"))) == 2
+    days.unpersist()
 
 
 def test_two_towers_recommend_unseen_movies_and_grow_for_new_ones(spark, tmp_path):
