@@ -49,7 +49,12 @@ def check_row_order(shard: Shard, size: int, matched: str, whole_batches: bool =
         return
     unlike = _unlike_rows(shard)
     rows = np.resize(unlike, size) if whole_batches else np.sort(unlike[: max(size, _FEWEST_ROWS)])
-    batches = shard.batch(rows), shard.batch(np.roll(rows, 1))
+    try:
+        batches = shard.batch(rows), shard.batch(np.roll(rows, 1))
+    except Exception:
+        if shard.plan.group_column:
+            return  # `collate` may count on whole groups. A real batch shows any other fault.
+        raise
     # The labels speak for inputs that show nothing, such as augmented images.
     for part in ("inputs", "labels"):
         before, after = (_returned(shard, batch, part) for batch in batches)

@@ -115,9 +115,14 @@ def _refuse_gathering(spec: WorkerSpec, device: torch.device, shard: Shard) -> N
     trial = objective_for(replace(spec, plan=shard.plan), device)
     modes = {module: module.training for module in trial.model.modules()}
     Modes(trial.model).enter_training()
-    batch = shard.batch(np.arange(spec.fewest_rows) % shard.rows).to(device)
+    rows = np.arange(spec.fewest_rows) % shard.rows
+
+    def compute_loss() -> object:
+        batch = shard.batch(rows).to(device)
+        return trial.loss(trial.output(batch), batch)
+
     with trial.undone(), torch.no_grad():
-        gathering.check_calls(lambda: trial.loss(trial.output(batch), batch), batch.rows)
+        gathering.check_calls(compute_loss, len(rows))
     for module, is_training in modes.items():
         module.training = is_training
 

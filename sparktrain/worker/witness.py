@@ -225,7 +225,10 @@ def _read(
 
 
 def _numbers(objective: Objective, shard: Shard, rows: np.ndarray) -> list[float]:
-    batch = shard.batch(rows).to(objective.device)
+    batch = shard.batch(rows)
+    if batch.groups is not None:
+        batch.groups.zero_()  # A resume may find a row's copy, which is in another group.
+    batch = batch.to(objective.device)
 
     def run() -> list[float]:
         output = objective.output(batch)

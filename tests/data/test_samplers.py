@@ -167,6 +167,29 @@ def test_a_loss_that_needs_whole_groups_is_never_tried_on_a_part_of_one():
     assert simulate(sampled.scorer(), config, blobs.epochs(1), table, table).best_score > 0
 
 
+def test_a_collate_may_count_on_whole_groups():
+    def in_threes(columns):
+        return columns["x"].view(-1, 3, 4), columns["y"].view(-1, 3).argmax(1)
+
+    def listwise(output, labels):
+        return nn.functional.cross_entropy(output[..., 0], labels)
+
+    table = sampled.queries([3] * 12)
+    config = sampled.ranking(collate=in_threes, loss=listwise, batch_size=9)
+    result = simulate(sampled.scorer(), config, blobs.epochs(1), table, table)
+    expected = sampled.plain_ranking_loss(result.best_model, table)
+    assert result.best_score == pytest.approx(expected.item())
+
+
+def test_rows_that_repeat_in_other_groups_resume_on_other_workers(tmp_path):
+    rows = np.arange(400)
+    kinds = np.eye(4, dtype=np.float32)[np.random.default_rng(0).integers(0, 4, len(rows))]
+    table = pa.table({"x": list(kinds), "y": 1.0 * (rows % 5 == 0), "query": rows // 5})
+    fit = partial(simulate, sampled.scorer(), sampled.ranking(), checkpoint_dir=tmp_path)
+    fit(blobs.epochs(1), table, workers=2)
+    assert fit(blobs.epochs(2), table, workers=3).total_epochs == 2
+
+
 def test_a_collate_may_not_part_rows_from_their_groups():
     def backwards(columns):
         return columns["x"].flip(0), columns["y"].flip(0)
@@ -245,6 +268,25 @@ def test_a_step_weighs_by_its_tokens():
     nn.functional.cross_entropy(model(tokens), tokens % 3).backward()
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     blobs.assert_same_weights(result.best_model, model)
+
+
+def test_in_batch_negatives_rank_every_row_in_its_own_batch():
+    class Pairs(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ x.T
+
+    def with_own_index(columns):
+        return columns["x"], torch.arange(len(columns["x"]))
+
+    lengths = [2] * 12 + [4] * 6 + [24]
+    table = blobs.table(len(lengths)).append_column("n", pa.array(lengths))
+    config = blobs.config(labels=None, collate=with_own_index, sampler=st.LengthSampler("n", 24))
+    torch.manual_seed(0)
+    result = simulate(Pairs(4, 4), config, blobs.epochs(1, score="mrr"), table, table)
+
+    outputs = map(result.best_model, torch.tensor(table["x"].to_pylist()).split([12, 6, 1]))
+    ranks = torch.cat([(scores >= scores.diag()[:, None]).sum(1) for scores in outputs])
+    assert result.best_score == pytest.approx((1 / ranks).mean().item())
 
 
 def test_an_array_is_as_long_as_its_input_leaves_it():

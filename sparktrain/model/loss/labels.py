@@ -63,13 +63,17 @@ class Labels:
             labels = labels.squeeze(-1)
         if output.ndim != 2 or labels.ndim != 1:
             output = self._classes_second(output, labels, mask is not None or self._has_collate)
-        if len(output) != len(labels) or output.shape[1] < 2:
+        if len(output) != len(labels) or (output.shape[1] < 2 and not self.is_alone(output)):
             raise self.mismatch(output, labels, "one output for each class, and at least two")
         classes = self.as_indices(cleared(labels, mask))
         # On a GPU a bad index would kill the process before it could be explained.
         if thorough or not output.is_cpu:
             self._check_range(classes, output.shape[1])
         return output, classes if output.is_cpu else classes.to(output.device, non_blocking=True)
+
+    def is_alone(self, output: Tensor) -> bool:
+        """With in-batch negatives, which `collate` labels, a batch of one row has one class."""
+        return self._has_collate and output.shape == (1, 1)
 
     def as_indices(self, labels: Tensor) -> Tensor:
         classes = labels.long()

@@ -49,6 +49,7 @@ class Objective:
     ) -> None:
         self.model = model
         self.device = device
+        self.plan = plan
         self._config = config
         self.validation_step = config.validation_step
         # A step of the user's own needs no loss.

@@ -120,9 +120,8 @@ class Scores:
             output = _read(objective, unread, batch) if unread else objective.output(batch)
             sums = [self._loss(key, objective, output, batch) for key in losses]
             if scalars and objective.has_loss:
-                objective.loss(
-                    output, batch
-                )  # It adds them with the loss's weight, as in training.
+                # The loss adds them with its own weight, as in training.
+                objective.loss(output, batch)
             elif scalars:
                 objective.add_scalars(output, batch.rows)
             return output, sums
@@ -134,7 +133,8 @@ class Scores:
                 names.refuse_unknown(unknown[0], [*self._of_step.names, *objective.scalars.names])
             for key, pairs in zip(losses, sums, strict=True):
                 self._add_loss(key, pairs)
-            for key in others:
+            # Shapes let short batches be left out. A sampler may make all but one of them short.
+            for key in others if objective.plan.batching is None else ():
                 if isinstance(ranks := self._accumulators[key], accumulators.Ranks):
                     ranks.shapes.add(tuple(self._heads(key, objective)[0].select(output).shape))
             yield output, batch
@@ -289,7 +289,8 @@ def _elements(
     weights = with_row_weights(mask, batch)
     if classifies and head.takes_classes and labels.shape == output.shape:
         labels = labels.argmax(dim=1)
-    if same_shape(output, labels) or classifies is False:
+    has_one_class = head.takes_classes and head.labels.is_alone(output)
+    if (same_shape(output, labels) and not has_one_class) or classifies is False:
         if not same_shape(output, labels):
             raise head.labels.mismatch(output, labels, "one label for each output")
         units = labels.shape[: 1 if weights is None else weights.ndim]
