@@ -12,17 +12,16 @@ from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.plan import schedule_at
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
-from sparktrain.model.copying.skeleton import held_weights
+from sparktrain.driver.warm_start import WarmStart
+from sparktrain.model.copying.skeleton import from_state_dict, held_weights
+from sparktrain.model.loss.loss_parameters import is_of_loss
 from sparktrain.model.trained import is_from_a_fit
-from sparktrain.model.weights import same
+from sparktrain.model.weights import Tensors, same
 
 
-def check_unedited(model: nn.Module, earlier: EarlyStoppingResult, argument: str) -> None:
+def check_unedited(model: nn.Module, earlier: EarlyStoppingResult | WarmStart) -> None:
     """A model that was built anew may have any weights. One that was trained and edited may not."""
-    state = earlier._state
-    initial = held_weights(earlier._last.initial) if earlier._last else {}
-    last = earlier._last.weights if earlier._last else {}
-    trained = [state.best_weights, state.frozen | state.snapshot.weights, last]
+    initial, trained = _weights_of(earlier, model)
     held = held_weights(model)
     edited = []
     is_derived = is_from_a_fit(model)
@@ -38,12 +37,29 @@ def check_unedited(model: nn.Module, earlier: EarlyStoppingResult, argument: str
         if first is not None and not is_derived:
             is_derived = any(_has_changes_of(ours, tensor, first) for tensor in known)
     if edited and is_derived:
+        argument = "warm_start" if isinstance(earlier, WarmStart) else "continue_from"
         raise ConfigError(
             f"the trainer's model is a trained one in which {checks.some_of(edited)} differ from "
             f"{argument}'s, so those values would be lost: continue_from and warm_start bring "
             "their own weights. To train this model as it is, fit without either. To start from "
             "the earlier fit's best weights, give warm_start= and a model that is built anew."
         )
+
+
+def _weights_of(
+    earlier: EarlyStoppingResult | WarmStart, model: nn.Module
+) -> tuple[Tensors, list[Tensors]]:
+    """Those that it began with, which no checkpoint holds, and those that it reached."""
+    if isinstance(earlier, WarmStart):
+        if earlier.result is None:
+            best = from_state_dict(model, earlier.weights)
+            # A trained model comes without the loss's.
+            return {}, [{name: tensor for name, tensor in best.items() if not is_of_loss(name)}]
+        earlier = earlier.result
+    state = earlier._state
+    initial = held_weights(earlier._last.initial) if earlier._last else {}
+    last = earlier._last.weights if earlier._last else {}
+    return initial, [state.best_weights, state.frozen | state.snapshot.weights, last]
 
 
 def _comparable(tensor: Tensor | None, ours: Tensor) -> Tensor | None:

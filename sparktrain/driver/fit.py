@@ -283,12 +283,9 @@ def _first_state(
         return fresh
     if isinstance(earlier, WarmStart):
         state = warm_start.first_state(model, fresh, optimizers, earlier)
-        result, argument = earlier.result, "warm_start"
     else:
         state = resume.continued_state(model, fresh, earlier)
-        result, argument = earlier, "continue_from"
-    if result is not None:
-        continuing.check_unedited(model, result, argument)
+    continuing.check_unedited(model, earlier)
     return state
 
 

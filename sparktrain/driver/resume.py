@@ -14,6 +14,7 @@ from sparktrain.driver.state import FitState
 from sparktrain.model.copying import skeleton
 from sparktrain.model.inventory import MODE, REQUIRES_GRAD
 from sparktrain.model.loss import loss_parameters
+from sparktrain.model.vocabulary import check_extended
 from sparktrain.model.weights import Tensors, is_set_to, load_weights, storage_of, weights_of
 from sparktrain.updates.optim.optimizers import Optimizers
 from sparktrain.worker.spec import WorkerSpec
@@ -60,6 +61,7 @@ def continued_state(model: nn.Module, fresh: FitState, earlier: EarlyStoppingRes
             "also build the same frozen weights, under the same seed. If an embedding has gained "
             "rows, pass the result as warm_start= instead."
         )
+    check_extended(model, last_weights)
     if state.unheld and outline is None and state.best is not None:
         state.complete_best({n: t.clone() for n, t in weights_of(earlier.best_model).items()})
     state.adopt_optimizer(fresh.optimizer, fresh.frozen_names)

@@ -62,15 +62,15 @@ def follow(draw: Draw, origin: FitState, stored: FitState | None) -> bool:
 def follow_warm_start(draw: Draw, rows: TableSummary) -> bool:
     """Draw as that fit did, if this is the same split. Today's rows may all be new ones."""
     earlier = rows.draw
-    if earlier is None:
+    if earlier is None and rows.split:
         # Without its cut, a ranking would be made anew, in one task, however large the table.
         is_repeatable = rows.split not in (Method.EXACT, Method.RANKED, Method.POSITION)
         return is_repeatable and _take_method(draw, rows.split)
-    if draw.split != earlier.split or _hashes_other_columns(draw, earlier):
+    if earlier is None or draw.split != earlier.split or _hashes_other_columns(draw, earlier):
         log.warning(
             "warm_start held out %s, and this fit has another split or other columns. If the two "
             "tables share rows, the score may be taken on some that the model has trained on.",
-            earlier.split,
+            earlier.split if earlier else "no fraction",
         )
         return False
     draw.cut = earlier.cut

@@ -20,7 +20,7 @@ from sparktrain.driver.state import FitState
 from sparktrain.model.copying import skeleton
 from sparktrain.model.inventory import FLAGS
 from sparktrain.model.loss.loss_parameters import is_of_loss
-from sparktrain.model.vocabulary import extended_tensors
+from sparktrain.model.vocabulary import check_extended, vocabulary_tensors
 from sparktrain.model.weights import Tensors, weights_of
 from sparktrain.updates.embeddings import parameter_of
 from sparktrain.updates.optim.optimizers import Optimizers, has_modes
@@ -106,7 +106,8 @@ def first_state(
     """`fresh`, but for the weights and the optimizers' state. New rows are the model's own."""
     weights = _weights_for(model, earlier)
     own = skeleton.held_weights(model)
-    weights |= {name: own[name] for name in extended_tensors(model, weights)}
+    check_extended(model, weights)
+    weights |= {name: own[name] for name in vocabulary_tensors(model)}
     grown = {name: len(weights[name]) for name in _grown(model, weights)}
     weights |= {name: torch.cat([weights[name], own[name][rows:]]) for name, rows in grown.items()}
     trained = {name: rows for name, rows in grown.items() if name not in fresh.frozen_names}
@@ -184,8 +185,9 @@ def _another_model(names: Iterable[str]) -> ConfigError:
     return ConfigError(
         f"warm_start holds another model: {checks.some_of(sorted(names))} differ. An embedding may "
         "gain rows at its end, and other tensors as many, but all else must keep its name and "
-        "shape, and a function must build the same frozen weights. For other changes, copy the "
-        "weights that you want from best_model or st.load_best, and fit without warm_start."
+        "shape. A function must build the same frozen weights, so for a vocabulary to grow, give "
+        "both fits the model itself. For other changes, copy the weights that you want from "
+        "best_model or st.load_best, and fit without warm_start."
     )
 
 

@@ -19,7 +19,7 @@ from sparktrain.model.weights import ATTRIBUTE, EXTRA_STATE, Tensors, load_weigh
 
 # An attribute of `best_weights`. As torch's own `_metadata` does, it outlives `torch.save`.
 _FACTS = "_sparktrain"
-# An attribute of a result's models, which their copies keep.
+# An attribute of the models of a result or a checkpoint, which their copies keep.
 _FROM_A_FIT = "_sparktrain_trained"
 
 
@@ -41,9 +41,7 @@ class TrainedModel:
     loss: Losses = None
 
     def build(self) -> nn.Module:
-        model = loss_parameters.set_aside(model_with(self.initial, self.weights))
-        vars(model)[_FROM_A_FIT] = None
-        return set_training(model, False)
+        return as_trained(model_with(self.initial, self.weights))
 
     def build_loss(self) -> nn.Module | dict[Key, nn.Module] | None:
         """A copy of the loss with these weights. Of a dict, only its modules."""
@@ -72,6 +70,13 @@ class TrainedModel:
         added = sorted(state.keys() - skeleton.state_dict_keys(self.initial).keys())
         vars(weights)[_FACTS] = {"seed": self.seed, "added": added}
         return weights
+
+
+def as_trained(model: nn.Module) -> nn.Module:
+    """A model with a fit's weights, as the user gets it."""
+    model = loss_parameters.set_aside(model)
+    vars(model)[_FROM_A_FIT] = None
+    return set_training(model, False)
 
 
 def is_from_a_fit(model: nn.Module) -> bool:

@@ -18,7 +18,8 @@ MOST_IDS = 10_000_000
 class Vocabulary(nn.Module):
     """Gives each id a row from 1 on. Row 0 is for padding and unknown ids, and `len` counts it.
 
-    Make it an attribute of your model, and it is stored with the weights.
+    Make it an attribute of your model, and it is stored with the weights. For that, give the
+    trainer the model itself: what a function builds and does not train is never stored.
 
     Example:
         >>> movies = st.Vocabulary(["up", "jaws"]).extended(["heat", "up"])
@@ -76,20 +77,25 @@ class Vocabulary(nn.Module):
         return pa.LargeListArray.from_arrays(offsets, ids).to_pylist()
 
 
-def extended_tensors(model: nn.Module, earlier: Mapping[str, Tensor]) -> set[str]:
-    """The names of the tensors of the model's vocabularies, which must extend the earlier ones."""
-    names = set()
-    for name, module in model.named_modules():
-        if isinstance(module, Vocabulary) and f"{name}.offsets" in earlier:
+def check_extended(model: nn.Module, earlier: Mapping[str, Tensor]) -> None:
+    """Refuse a vocabulary of the model's in which the earlier weights' ids have other rows."""
+    for name, vocabulary in _vocabularies(model).items():
+        if f"{name}.offsets" in earlier:
             known = Vocabulary.from_state_dict(earlier, name).to_arrow()
-            if not module.to_arrow()[: len(known)].equals(known):
+            if not vocabulary.to_arrow()[: len(known)].equals(known):
                 raise ConfigError(
                     f"the vocabulary {name!r} gives the earlier model's ids other rows, so they "
                     "would get each other's weights. Make it with st.vocabulary_of(df, column, "
                     "earlier=that model's vocabulary)."
                 )
-            names |= {f"{name}.offsets", f"{name}.text"}
-    return names
+
+
+def vocabulary_tensors(model: nn.Module) -> list[str]:
+    return [f"{name}.{part}" for name in _vocabularies(model) for part in ("offsets", "text")]
+
+
+def _vocabularies(model: nn.Module) -> dict[str, Vocabulary]:
+    return {name: found for name, found in model.named_modules() if isinstance(found, Vocabulary)}
 
 
 def _strings(ids: Any) -> pa.Array:

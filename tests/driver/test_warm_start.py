@@ -12,6 +12,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import sparktrain as st
+from sparktrain.core.storage.directory import Directory
+from sparktrain.data.split import Draw, Method
+from sparktrain.driver.checkpoint.best import load_best
+from sparktrain.driver.validation_split import follow_warm_start
 from tests.driver.checkpoint import test_format_1, test_format_2
 from tests.support import arithmetic, iris, stateful
 from tests.support.arithmetic import assert_same, batches, take_steps
@@ -272,3 +276,19 @@ def test_an_edited_model_is_refused(argument):
             again(model=edited)
     for unedited in (first.best_model, first.last_model, iris.linear(1)):
         assert_same_weights(again(model=unedited).last_model, again().last_model)
+
+
+def test_an_edited_model_is_refused_beside_a_directory(tmp_path):
+    first = fit(st.MaxEpochs(1), checkpoint_dir=tmp_path)
+    again = partial(fit, st.MaxEpochs(1), warm_start=tmp_path)
+    for model in (first.best_model, load_best(Directory(tmp_path), iris.linear(1))):
+        assert_same_weights(again(model=model).last_model, again().last_model)
+        model.weight.data[0] = 0
+        with pytest.raises(st.ConfigError, match=r"'weight' differ from warm_start's.* built anew"):
+            again(model=model)
+
+
+def test_a_fraction_after_a_fit_without_one_is_warned_of(caplog):
+    draw = Draw(st.Split(0.1), Method.HASH, 0, "")
+    assert not follow_warm_start(draw, fit(st.MaxRounds(1))._state.validation)
+    assert "some that the model has trained on" in caplog.text

@@ -101,3 +101,9 @@ def test_a_stored_vocabulary_grows_and_its_ids_keep_their_weights(tmp_path):
         assert torch.equal(today.table.weight[:3], stored["table.weight"])
     with pytest.raises(st.ConfigError, match="gives the earlier model's ids other rows"):
         fit(st.Vocabulary(["jaws", "up"]), ["up", "jaws"], warm_start=yesterday)
+
+
+def test_a_continued_fit_refuses_other_ids_of_the_same_size():
+    first = fit(st.Vocabulary(["m1", "m2"]), ["m1", "m2"])
+    with pytest.raises(st.ConfigError, match="gives the earlier model's ids other rows"):
+        fit(st.Vocabulary(["m2", "m3"]), ["m2", "m3"], continue_from=first)

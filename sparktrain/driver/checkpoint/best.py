@@ -15,7 +15,7 @@ from sparktrain.driver.checkpoint.fingerprint import Fingerprint, built_checksum
 from sparktrain.model.copying import skeleton
 from sparktrain.model.copying.building import copy_with_state, private_copy
 from sparktrain.model.loss import loss_parameters
-from sparktrain.model.modes import set_training
+from sparktrain.model.trained import as_trained
 from sparktrain.model.weights import Tensors, load_weights
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -69,7 +69,7 @@ def load_best(
             "was trained. Undo the change to its layers, settings or forward. If that is on "
             "purpose, pass accept_changes=True."
         )
-    return cast(ModuleT, set_training(loss_parameters.set_aside(copied), False))
+    return cast(ModuleT, as_trained(copied))
 
 
 def _output_differs(model: nn.Module, found: manifest.Manifest) -> bool:
