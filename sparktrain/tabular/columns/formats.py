@@ -172,7 +172,7 @@ def written(moments: np.ndarray) -> pa.Array:
 
 def zone_offsets(instants: np.ndarray, zone: str) -> np.ndarray | int:
     """In seconds. `zone` is Spark's name of a region, or of an offset such as GMT+8."""
-    if match := re.fullmatch(r"Z|(?:GMT|UTC?)?(?:([+-])(\d\d?):?(\d\d)?)?", zone):
+    if match := re.fullmatch(r"Z|Etc/UTC|(?:GMT|UTC?)?(?:([+-])(\d\d?):?(\d\d)?)?", zone):
         sign, hours, minutes = match.groups("0")
         return 3600 * int(sign + hours) + 60 * int(sign + minutes)
     whole = np.nan_to_num(instants).astype(np.int64)

@@ -128,7 +128,7 @@ def test_a_column_that_has_changed_its_format_settles_the_open_ones():
         assert read(survey.add(pa.table(columns), [0]).reformatted(), columns)["n"] == [count]
 
 
-@pytest.mark.parametrize("zone", [ZONE, "GMT+8", "-03:30", "UTC"])
+@pytest.mark.parametrize("zone", [ZONE, "GMT+8", "-03:30", "UTC", "Etc/UTC"])
 @pytest.mark.parametrize("trained_on", ["instants", "clocks", "instants as text", "clocks as text"])
 def test_a_time_has_one_reading_in_any_type(zone, trained_on):
     tz = {
