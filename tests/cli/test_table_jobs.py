@@ -172,6 +172,33 @@ def test_a_nightly_run_with_weights_a_test_table_a_threshold_and_a_search(job, t
     assert metrics["test"]["f1"] == pytest.approx(expected) and metrics["threshold"] != 0.5
 
 
+@pytest.mark.long
+def test_rates_quantiles_and_rankings_by_their_flags(job, tmp_path):
+    table = customers(300)[["id", "plan", "age"]].assign(query=lambda t: t.id // 6)
+    table = table.assign(years=1 + table.id % 2, claims=(table.age // 15).astype(int))
+    table.to_csv(tmp_path / "a.csv", sep=";", decimal=",", index=False)
+    train = ("train", "--input", tmp_path / "a.csv", "--label", "claims", "--ignore", "id")
+    train += ("--max-epochs", 2, "--hidden-layers", 8, "--output", tmp_path / "run", "--overwrite")
+
+    def scores(*flags):
+        job(*train, *flags)
+        return json.loads((tmp_path / "run" / "metrics.json").read_text())["test"]
+
+    assert "--group is for ranking" in job(*train, "--group=query", "--quantiles=.5", fails=True)
+    assert "ndcg@10" in scores("--group", "query")
+    assert "coverage" in scores("--quantiles", 0.1, 0.9)
+    rates = ("--objective", "poisson", "--exposure", "years", "--increasing", "age")
+    assert "poisson_deviance" in scores(*rates, "--onnx")
+    assert (tmp_path / "run" / "export" / "model.onnx").exists()
+    table.iloc[[0, 0]].assign(age=[20.5, 60.5], years=[1, 2]).to_csv(
+        tmp_path / "new.csv", index=False
+    )
+    paths = ("--input", tmp_path / "new.csv", "--output", tmp_path / "scored.csv")
+    job("predict", "--model", tmp_path / "run", *paths)
+    young, old = read_parts(tmp_path / "scored.csv").prediction
+    assert 0 < 2 * young <= old
+
+
 def test_an_interrupted_run_of_version_0_1_is_not_restarted_and_its_weights_open(job, tmp_path):
     """Release 1 wrote the checkpoints, with this command and --max-epochs 2. Never rewrite them."""
     run = shutil.copytree(FIXTURES / "table-run-v1", tmp_path / "run")
@@ -236,7 +263,7 @@ def test_the_split_follows_the_values_and_not_how_they_are_saved(examples):
         sep=";", decimal=",", na_rep="-", lineterminator=";\n"
     )
     other = examples(saved, "--missing-values", "-")
-    assert other.table.frame.collect() == clean.table.frame.collect()
+    assert repr(other.table.frame.collect()) == repr(clean.table.frame.collect())
     assert (other.roles["size"].kind, repr(other.table.schema.label.classes)) == (
         "number",
         "[7, 10]",

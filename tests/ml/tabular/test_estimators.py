@@ -3,9 +3,11 @@
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, RegressionEvaluator
+from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from pyspark.sql import functions as F
 from sklearn import metrics
@@ -128,11 +130,34 @@ def test_the_metrics_are_of_the_rows_that_validated_though_each_read_differs(spa
     """The labels are noise, which the model learns by heart. The rare one is the positive one."""
     columns = ["string(id DIV 2) AS x", "if(hash(id DIV 2) % 6 = 0, 'bad', 'good') AS label"]
     frame = spark.range(400).selectExpr(*columns, "hash(id DIV 2, 1) AS n")
-    frame = frame.withColumn("now", F.udf(time.time, "double").asNondeterministic()() % 1)
+    frame = frame.withColumn("now", F.udf(lambda: time.time(), "double").asNondeterministic()() % 1)
     params = {"score": "auc", "thresholdMetric": "f1", "validationFraction": 0.4}
     model = TabularClassifier(**QUICK, **params, maxEpochs=4).fit(frame)
     assert model.validationMetrics["auc"] == pytest.approx(model.bestScore)
     assert model.classes == ["good", "bad"] and "'bad'" in repr(model.validationMetrics)
+
+
+def test_an_assembled_vector_a_struct_a_map_and_long_labels_as_spark_gives_them(spark, tmp_path):
+    columns = {
+        "income": "1e5 + 5e4 * sin(id)",
+        "ratio": "pmod(hash(id), 1000) / 1000",
+        "home": "named_struct('town', chr(97 + id % 3), 'rooms', id % 5)",
+        "extras": "map('pool', id % 2)",
+        "seen": "timestamp_ntz'2024-03-09 12:00' + make_interval(0, 0, 0, 0, int(id))",
+        "wait": "make_interval(0, 1)",
+        "label": f"{2**60} + int(pmod(hash(id), 1000) > 500)",
+    }
+    frame = spark.range(600).selectExpr(*(f"{text} AS {name}" for name, text in columns.items()))
+    frame = VectorAssembler(inputCols=["income", "ratio"], outputCol="features").transform(frame)
+    model = TabularClassifier(**QUICK, ignoredCols=["income", "ratio"], maxEpochs=10).fit(frame)
+    assert model.inputCols == ["extras", "features", "home", "seen"]
+    assert model.roles["wait"].kind == "ignored"
+    rows = model.transform(frame.drop("wait")).collect()
+    assert np.mean([row.prediction == row.label for row in rows]) > 0.95
+    model.export(tmp_path / "exported")
+    table = pd.DataFrame([row.asDict(recursive=True) for row in rows])
+    found = st.load_exported(tmp_path / "exported").predict(table).probability
+    np.testing.assert_allclose(np.stack(found), [row.probability for row in rows], atol=1e-9)
 
 
 def test_quantiles_counts_and_ranks_in_one_pipeline_that_saves(spark, tmp_path):
