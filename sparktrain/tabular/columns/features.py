@@ -21,6 +21,9 @@ from sparktrain.tabular.columns.schema import BAG_KINDS, Feature, Label, Role
 from sparktrain.tabular.columns.tallies import Path, Tally
 
 BINS = 32
+_FEW_VALUES = 128
+_ROWS_A_COMMON_VALUE = 100
+_MUCH_EXPLAINED = 0.05
 _TAILS = (0.001, 0.004, 0.012)
 _LEVELS = sorted([*(step / BINS for step in range(1, BINS)), *_TAILS, *(1 - t for t in _TAILS)])
 _FEWEST_ROWS_A_CATEGORY = 2
@@ -364,11 +367,17 @@ def _quantiles(values: np.ndarray, masses: np.ndarray, levels: list[float]) -> n
 def _act_as_ids(sample: Sample) -> bool:
     """Whether neighbouring values differ in their mean label by clearly more than chance.
 
-    Bins serve any other number better, because an embedding for each value would fit noise.
+    So do a few common values that explain much of the label, as years may: there the rest of the
+    row can hide how neighbours differ. Bins serve any other number better, because an embedding
+    for each value would fit noise.
     """
     rows, means, squares = sample.labels.take(sample.rows >= _FEWEST_ROWS_A_VALUE)
     if len(rows) <= BINS:
         return False
+    between = rows @ (means - rows @ means / rows.sum()) ** 2
+    is_common = len(rows) <= min(_FEW_VALUES, rows.sum() / _ROWS_A_COMMON_VALUE)
+    if is_common and between > _MUCH_EXPLAINED * (between + squares.sum()):
+        return True
     variances = squares / rows / (rows - 1)
     weights = 1 / (1 / rows[1:] + 1 / rows[:-1])
     by_chance = weights @ (variances[1:] + variances[:-1] + (1e-12 * means[1:]) ** 2)

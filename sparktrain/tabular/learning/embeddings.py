@@ -25,7 +25,8 @@ _DAYS_SINCE_MARCH_1968 = 671
 # The share of training rows that stand in for later dates, and how much later, in the dates' range.
 _TAKEN_FOR_LATER = 0.25
 _HORIZON = 0.2
-_LEAST_REPLACED = 0.002
+# So that a number's bins carry its level, which a new value, such as next year, will need.
+_VALUES_REPLACED = 0.15
 _DROPPED_WORDS = 0.5
 _TRUSTED_ROWS = 20
 SHARPNESS = 20.0
@@ -80,7 +81,7 @@ class PiecewiseLinear(nn.Module):
             "edges": torch.tensor(padded, dtype=torch.float64),
             "last_bins": bins[:, None] - 1,
             "medians": torch.tensor(medians, dtype=torch.float64)[:, None],
-            "starts": torch.arange(most + 1, dtype=torch.float32),
+            "starts": torch.arange(most + 1, dtype=torch.float32)[:, None],
         }
         register(self, **constants)
         register(self, at_medians=self._filled(self._ranks(self.medians)))
@@ -104,20 +105,21 @@ class PiecewiseLinear(nn.Module):
         return index + ((values - low) / (high - low)).clamp(0, 1)
 
     def _filled(self, ranks: Tensor) -> Tensor:
-        return (ranks.to(self.starts.dtype)[..., None] - self.starts).clamp_(0, 1)
+        """`[F, bins, N]`. With the rows last, the products below are a fifth faster."""
+        return (ranks.to(self.starts.dtype)[:, None] - self.starts).clamp_(0, 1)
 
     def forward(self, numbers: Tensor) -> Tensor:
         values = numbers.T.contiguous()
         is_known = values.isfinite()
         # The largest tensor of a step, so all else is done to the weights.
         filled = self._filled(self._ranks(values.where(is_known, self.medians)))
-        filled[..., -1] = ~is_known
+        filled[:, -1] = ~is_known
         weight = self.weight
         if self.never_falls is not None:
             weight = positive(weight).where(self.never_falls, weight)
-        weight = weight * self.scale
-        bias = torch.baddbmm(self.bias, self.at_medians, weight, alpha=-1)
-        return torch.baddbmm(bias, filled, weight).transpose(0, 1)
+        weight = (weight * self.scale).transpose(1, 2)
+        bias = torch.baddbmm(self.bias.transpose(1, 2), weight, self.at_medians, alpha=-1)
+        return torch.baddbmm(bias, weight, filled).permute(2, 0, 1)
 
 
 class Lookup(nn.Module):
@@ -131,7 +133,13 @@ class Lookup(nn.Module):
     offsets: Tensor
     replaced: Tensor
 
-    def __init__(self, counts: Sequence[Sequence[float]], size: int, spread: float) -> None:
+    def __init__(
+        self,
+        counts: Sequence[Sequence[float]],
+        size: int,
+        spread: float,
+        least_replaced: float = 0.002,
+    ) -> None:
         super().__init__()
         columns = len(counts)
         lengths = torch.tensor([len(column) for column in counts])
@@ -140,7 +148,7 @@ class Lookup(nn.Module):
             self,
             unknown=torch.arange(columns),
             offsets=columns - 1 + lengths.cumsum(0) - lengths,
-            replaced=(1 / (1 + rows)).clamp(min=_LEAST_REPLACED),
+            replaced=(1 / (1 + rows)).clamp(min=least_replaced),
         )
         self.weight = nn.Parameter(spread * torch.randn(len(rows), size))
 
@@ -228,7 +236,8 @@ class Scalars(nn.Module):
         self.calendar = Calendar([features[i] for i in dates], size) if by_calendar else None
         given = [index for index, feature in enumerate(features) if feature.values]
         read = [pair for pair in enumerate(given) if features[pair[1]].name not in monotone]
-        self.values = Lookup([features[i].counts for _, i in read], size, 0.0) if read else None
+        counts = [features[index].counts for _, index in read]
+        self.values = Lookup(counts, size, 0.0, _VALUES_REPLACED) if read else None
         days = range(len(features) + _DAY_OF_YEAR, len(features) + len(parts), len(_CALENDAR))
         register(
             self,

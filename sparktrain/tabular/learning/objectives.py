@@ -142,9 +142,9 @@ def log_loss(log_probabilities: Tensor, classes: Tensor) -> Tensor:
 def listwise_loss(scores: Tensor, labels: Tensor, groups: Tensor) -> Mean:
     """The cross-entropy of each group's softmax against its rows' shares of its relevance.
 
-    It bounds the logarithm of NDCG (Bruch et al., "An Analysis of the Softmax Cross Entropy Loss
-    for Learning-to-Rank with Binary Relevance"), and costs no more than its rows. A group without
-    a relevant row counts for nothing.
+    See Bruch et al., "An Analysis of the Softmax Cross Entropy Loss for Learning-to-Rank with
+    Binary Relevance" (2019). Unlike a loss of pairs, it is linear in a group's rows. Relevance
+    counts from the group's least, so a group whose labels are equal counts for nothing.
     """
     scores, labels = scores.flatten(), labels.flatten().to(scores.dtype)
     if not scores.requires_grad and len(labels):
@@ -156,5 +156,6 @@ def listwise_loss(scores: Tensor, labels: Tensor, groups: Tensor) -> Mean:
 
     shifted = scores - of_group(scores.detach(), "amax")
     surprise = of_group(shifted.exp(), "sum").log() - shifted
-    shares = labels / of_group(labels, "sum").clamp(min=torch.finfo(labels.dtype).tiny)
+    gains = labels - of_group(labels, "amin")
+    shares = gains / of_group(gains, "sum").clamp(min=torch.finfo(gains.dtype).tiny)
     return Mean(shares * surprise, shares)

@@ -218,3 +218,12 @@ def test_an_earlier_schema_gains_categories_and_range_and_keeps_its_kinds():
         "v": "vector",
         "x": "number",
     }
+
+
+def test_a_few_common_numbers_that_explain_much_get_embeddings_of_their_own():
+    random = np.random.default_rng(0)
+    year, age = random.integers(0, 50, (2, 6000))
+    fine = 20 * year + random.integers(0, 20, 6000)
+    labels = year + 0.1 * age + random.normal(0, 30, 6000)
+    schema, _ = surveyed({"y": labels, "year": year, "age": age, "fine": fine})
+    assert [feature.name for feature in schema.repeating] == ["year"]

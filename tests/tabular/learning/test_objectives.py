@@ -45,12 +45,12 @@ def test_the_loss_is_that_of_scikit_learn(objective, expected):
     assert float(found) == pytest.approx(expected(labels, predicted))
 
 
-def test_a_ranking_loses_the_cross_entropy_of_each_group_that_has_a_relevant_row():
-    scores = torch.tensor([1.0, 900.0, 899.0, 5.0, 6.0, -900.0, -902.0])
-    labels = torch.tensor([2.0, 1.0, 3.0, 0.0, 0.0, 0.0, 1.0])
-    loss = listwise_loss(scores[:, None], labels, torch.tensor([0, 1, 1, 2, 2, 3, 3]))
-    expected = -log_softmax([1, 0]) @ [0.25, 0.75] - log_softmax([2, 0])[1]
-    assert float(loss.total.sum()) == pytest.approx(expected) and float(loss.count.sum()) == 3
+def test_a_ranking_loses_the_cross_entropy_of_each_group_whose_labels_differ():
+    scores = torch.tensor([1.0, 900.0, 899.0, 899.0, 5.0, 6.0, -900.0, -902.0])
+    labels = torch.tensor([2.0, 2.0, 4.0, 1.0, 0.0, 0.0, 0.0, 1.0])
+    loss = listwise_loss(scores[:, None], labels, torch.tensor([0, 1, 1, 1, 2, 2, 3, 3]))
+    expected = -log_softmax([1, 0, 0]) @ [0.25, 0.75, 0] - log_softmax([2, 0])[1]
+    assert float(loss.total.sum()) == pytest.approx(expected) and float(loss.count.sum()) == 2
 
 
 @pytest.mark.parametrize(
