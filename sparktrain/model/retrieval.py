@@ -56,7 +56,8 @@ def top_k_metrics(rows: Tensor, relevant: Tensor, *, padding_idx: int) -> dict[s
 
     Args:
         rows: Each query's `k` items, the best first, as `top_k` returns them.
-        relevant: The rows that each should have found, padded with `padding_idx`.
+        relevant: The rows that each should have found, padded with `padding_idx`. A vocabulary
+            gives that row to unknown ids too, so build it from the validation rows as well.
 
     Example:
         >>> found = st.top_k_metrics(torch.tensor([[3, 2]]), torch.tensor([[2, 7]]), padding_idx=0)
