@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from sparktrain.core.errors import ConfigError
 from sparktrain.tabular.columns.schema import Feature
 from sparktrain.tabular.learning.embeddings import SHARPNESS, PiecewiseLinear
 from sparktrain.tabular.learning.network import TabularNetwork
@@ -15,6 +16,7 @@ _LEAST_RISE = 1e-6
 @torch.no_grad()
 def carry_over(old: TabularNetwork, new: TabularNetwork) -> None:
     """Makes `new` predict as `old` does. A new category or token begins as an unknown one."""
+    _check_outputs(old, new)
     if new.scalars is not None and old.scalars is not None:
         _carry_bins(old.scalars.bins, new.scalars.bins)
         if new.scalars.calendar is not None and old.scalars.calendar is not None:
@@ -40,6 +42,22 @@ def carry_over(old: TabularNetwork, new: TabularNetwork) -> None:
         new.ensemble.bias.copy_(old.ensemble.bias)
         if new.objective.has_log_link:
             new.ensemble.bias.add_((old.label_centers / new.label_centers).log())
+
+
+def _check_outputs(old: TabularNetwork, new: TabularNetwork) -> None:
+    """A label may have another name, but each output must keep its meaning."""
+
+    def refuse(had: str, remedy: str) -> None:
+        raise ConfigError(f"initialModel has {had}. {remedy}, or leave initialModel unset.")
+
+    known, names = ([label.name for label in each.schema.labels] for each in (old, new))
+    has_moved = any(name in known and name != own for name, own in zip(names, known, strict=False))
+    if len(names) != len(known) or has_moved:
+        refuse(f"the labels {known}, but this stage has {names}", "List the same, in that order")
+    if old.schema.exposure and not new.schema.exposure:
+        refuse(f"the exposure {old.schema.exposure.name!r}", "Name it in exposureCol (--exposure)")
+    if new.holds_first and (classes := old.schema.label.classes) != new.schema.label.classes:
+        refuse(f"monotoneConstraints for the second of {classes}", "Keep that classOrder")
 
 
 def _carry_classes(old: TabularNetwork, new: TabularNetwork) -> None:

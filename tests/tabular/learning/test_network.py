@@ -27,6 +27,7 @@ FEATURES = [
 ]
 CLASSES = Label("y", ["p", "q"], [0.9, 0.1])
 NUMBER = Label("y", mean=1.0, spread=2.0, low=0.5, high=9.0)
+OTHER = replace(NUMBER, name="other")
 LEVELS = [0.1, 0.5, 0.9]
 
 
@@ -182,3 +183,20 @@ def test_a_warm_start_refuses_another_network(chosen):
     earlier = TabularNetwork(schema_with(NUMBER), SIZES)
     with pytest.raises(st.ConfigError, match="initialModel has"):
         plan(schema_with(NUMBER), Settings(**chosen), 20, 1, earlier=earlier)
+
+
+@pytest.mark.parametrize(
+    ("before", "changed", "message"),
+    [
+        ({"labels": [NUMBER, OTHER]}, {"labels": [OTHER, NUMBER]}, "in that order"),
+        ({"labels": [NUMBER, OTHER]}, {"labels": [NUMBER]}, "in that order"),
+        ({"exposure": OTHER}, {"exposure": None}, "Name it in exposureCol"),
+        ({"labels": [CLASSES]}, {"labels": [replace(CLASSES, classes=["q", "p"])]}, "classOrder"),
+    ],
+)
+def test_a_warm_start_refuses_outputs_of_another_meaning(before, changed, message):
+    schema = replace(schema_with(NUMBER), **before)
+    settings = Settings(objective="poisson", monotone={"x": 1}, hidden_layers=[4])
+    earlier = plan(schema, settings, 20, 1).network
+    with pytest.raises(st.ConfigError, match=message):
+        plan(replace(schema, **changed), settings, 20, 1, earlier=earlier)
