@@ -142,11 +142,14 @@ def _number(graph: _Graph, feature: Feature, schema: TableSchema) -> str:
         vector = graph.input(feature.name.rpartition("[")[0], width=feature.width)
         return graph.op("Gather", vector, np.array(feature.path[-1:]), axis=1)
     value = graph.input(feature.name)
-    if feature.kind != "date":
-        for code in filter(formats.is_plain_number, schema.missing_values):
-            is_missing = graph.op("Equal", value, np.array(float(code)))
-            value = graph.op("Where", is_missing, np.array(np.nan), value)
-    elif feature.zone is None:
+    cells = Cells(feature.name, missing_values=schema.missing_values)
+    codes = cells.missing_numbers()
+    if feature.kind == "date":
+        moments = cells.missing_seconds(feature.format, feature.zone, feature.utc)
+        codes = [seconds / formats.DAY for seconds in moments]
+    for code in codes:
+        value = graph.op("Where", graph.op("Equal", value, np.array(code)), np.array(np.nan), value)
+    if feature.kind == "date" and feature.zone is None:
         minutes = graph.op("Mul", value, a_day := np.array(float(_MINUTES_A_DAY)))
         # A whole minute may fall just short of itself as a fraction of a day.
         value = graph.op("Div", graph.op("Floor", graph.op("Add", minutes, np.array(1e-4))), a_day)

@@ -70,6 +70,10 @@ def test_each_kind_of_model_agrees_with_the_export(kind):
     check(predictor, new_rows())
 
 
+def test_a_date_may_be_a_missing_value():
+    check(predictor_of(policies(), missing_values=["2200-12-31"]), new_rows()[2:4])
+
+
 def test_vectors_are_matrices():
     random = np.random.default_rng(0)
     table = policies(50).assign(pair=list(random.normal(size=(50, 2))))

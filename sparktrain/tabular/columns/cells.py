@@ -82,6 +82,10 @@ def as_ids(numbers: np.ndarray, kind: str) -> np.ndarray:
         return 0.0 + np.where(kind == "date" or numbers == whole, whole, numbers.astype(np.float32))
 
 
+def _without(values: np.ndarray, codes: Sequence[float]) -> np.ndarray:
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+
 @dataclass(frozen=True)
 class Cells:
     """Reads the column `name`. A bad cell is refused, or with `lenient` it is missing."""
@@ -111,18 +115,30 @@ class Cells:
             raise self.wrong_type(array, "one value a row")
         return self.filled(formats.tidy(array.cast(pa.string())), more)
 
+    def missing_numbers(self) -> list[float]:
+        """Those among the missing values. A fraction may have been stored in single precision."""
+        codes = [float(word) for word in self.missing_values if formats.is_plain_number(word)]
+        return codes + [float(np.float32(code)) for code in codes if 0 < code % 1 < 1]
+
+    def missing_seconds(self, form: str, zone: str | None, utc: bool) -> list[float]:
+        """The dates among the missing values, as `seconds` reads them."""
+        words = [word.upper() for word in self.missing_values if not formats.is_plain_number(word)]
+        if not any(word[-1:].isdigit() for word in words):
+            return []
+        found = Cells(self.name, lenient=True).seconds(pa.array(words), form, zone, utc)
+        return found[~np.isnan(found)].tolist()
+
     def numbers(self, array: pa.Array, form: str = "", unit: str | None = "") -> np.ndarray:
         """Booleans are 0 and 1, and what is missing is NaN."""
         if scalar_kind(array.type) in ("number", "boolean"):
-            values = doubles(array)
-            if codes := [float(v) for v in self.missing_values if formats.is_plain_number(v)]:
-                values = np.where(np.isin(values, codes), np.nan, values)
+            values = _without(doubles(array), self.missing_numbers())
             if unit == "%":
                 self.refuse(array, ~np.isnan(values), "without the % sign that it had in training")
                 values = np.full(len(array), np.nan)
         else:
             spellings, places = distinct(array if scalar_kind(array.type) else self.text(array))
-            values = self._written_numbers(spellings, form, unit)[places]
+            values = self._written_numbers(spellings, form, unit)
+            values = _without(values, self.missing_numbers())[places]
         if (is_infinite := np.isinf(values)).any():
             self.refuse(array, is_infinite, "infinite")
             values = np.where(is_infinite, np.nan, values)
@@ -146,6 +162,10 @@ class Cells:
 
     def seconds(self, array: pa.Array, form: str, zone: str | None, utc: bool) -> np.ndarray:
         """From 1970: by UTC, or else by the clock in `zone`. See `Feature`."""
+        found = self._seconds(array, form, zone, utc)
+        return _without(found, self.missing_seconds(form, zone, utc))
+
+    def _seconds(self, array: pa.Array, form: str, zone: str | None, utc: bool) -> np.ndarray:
         if scalar_kind(array.type) == "date":
             clocks = formats.seconds(array)
             offsets = np.full(len(array), 0 if getattr(array.type, "tz", None) else np.nan)

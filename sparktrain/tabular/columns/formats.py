@@ -25,7 +25,8 @@ MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null")
 DAY = 86_400
 
 _YEAR_2010 = 14_610 * DAY
-_CALENDAR_CYCLE = 7 * 1461 * DAY
+# The calendar repeats after 400 years, and within a century after 28.
+_CALENDAR_CYCLES = (146_097 * DAY, 7 * 1461 * DAY)
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 MONTH = f"(?:{'|'.join(_MONTHS)})[a-z]*"
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)?"
@@ -177,7 +178,8 @@ def zone_offsets(instants: np.ndarray, zone: str) -> np.ndarray | int:
         return 3600 * int(sign + hours) + 60 * int(sign + minutes)
     whole = np.nan_to_num(instants).astype(np.int64)
     # Arrow knows no summer time after 2037, but the calendar repeats.
-    whole = np.minimum(whole, _YEAR_2010 + (whole - _YEAR_2010) % _CALENDAR_CYCLE)
+    for cycle in _CALENDAR_CYCLES:
+        whole = np.minimum(whole, _YEAR_2010 + (whole - _YEAR_2010) % cycle)
     return seconds(pc.local_timestamp(pa.array(whole, pa.timestamp("s", zone)))) - whole
 
 

@@ -184,3 +184,14 @@ def test_text_is_rewritten_in_plain_form():
         ("unicode", [" cafe\u0301"], ["caf\xe9"]),
     ]:
         assert formats.plain(pa.array(cells), form).to_pylist() == expected
+
+
+def test_a_missing_value_is_missing_in_any_type():
+    ends = [date(2020, 1, 1), date(2021, 1, 1), date(9999, 12, 31)]
+    columns = {"end": ends, "x": pa.array([1, 2, -99.9], pa.float32())}
+    schema, _ = surveyed(columns, missing_values=["9999-12-31", -99.9], zone=ZONE)
+    assert [feature.edges for feature in schema.features] == [days(*ends[:2]), [1, 2]]
+    instant = pa.array([datetime(9999, 12, 31, 5)], pa.timestamp("us", "UTC"))
+    cells = [(ends[2:], [-99.9]), (["9999-12-31 00:00"], ["-99.90"]), (instant, columns["x"][2:])]
+    for end, x in cells:
+        assert read(schema, {"end": end, "x": x}) == {"end": [None], "x": [None]}
