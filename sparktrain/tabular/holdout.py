@@ -66,13 +66,13 @@ class Hashes(NamedTuple):
         return Hashes(*(hashes[chosen] for hashes in self))
 
 
-def hashed(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Without a double's last digits, which may differ between two reads of a sum."""
+def hashed(column: pa.Array | pa.ChunkedArray, is_id: bool = False) -> np.ndarray:
+    """A double's last digits may differ between two reads of a sum, so only an id keeps them."""
     values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if values.type in (pa.string(), pa.large_string()):
         coded = pc.dictionary_encode(values, "encode")
         return field_hashes([coded.dictionary])[coded.indices.to_numpy()]
-    coarse = _with_floats(values.type)
+    coarse = values.type if is_id else _with_floats(values.type)
     return field_hashes([values if coarse == values.type else values.cast(coarse)])
 
 

@@ -19,7 +19,7 @@ from sparktrain.data.shuffle import lists_of
 from sparktrain.tabular.columns.cells import Cells, simple
 from sparktrain.tabular.columns.encoder import Encoder
 from sparktrain.tabular.columns.schema import EXPOSURE, PREFIX, TARGET, TableSchema
-from sparktrain.tabular.columns.survey import Request, Survey, labelled
+from sparktrain.tabular.columns.survey import Request, Survey, fields, labelled
 from sparktrain.tabular.holdout import (
     TEST,
     TRAINING,
@@ -156,7 +156,11 @@ class Sides:
             return ((name, hashed(values)) for name, values in arguments.items())
         names = sorted(set(self.request.names) - set(self.constants), key=lambda n: (n.lower(), n))
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        return ((name, hashed(columns[name])) for name in names)
+        return ((name, self._hashed_fields(name, columns[name])) for name in names)
+
+    def _hashed_fields(self, name: str, column: pa.Array) -> np.ndarray:
+        hashes = list(map(hashed, fields(self.request, name, column).values()))
+        return hashes[0] if len(hashes) == 1 else joined(hashes, len(column), 0)
 
     def hashes(self, rows: pa.RecordBatch, features: Iterable[np.ndarray] | None = None) -> Hashes:
         """`features` are those of `column_hashes`, if they are at hand."""
@@ -175,7 +179,7 @@ class Sides:
 
     def _places(self, rows: pa.RecordBatch) -> np.ndarray:
         if self.holdout.group:
-            groups = hashed(rows.column(self.holdout.group))
+            groups = hashed(rows.column(self.holdout.group), is_id=True)
             return uniform(joined([groups], len(rows), self.holdout.seed))
         if self.time is None:
             return np.zeros(len(rows))
@@ -280,10 +284,20 @@ def _with_targets(
         for rows in in_slices(_where(given, chosen), encoder.schema):
             own, validates = np.split(validates, [len(rows)])
             targets = encoder.targets(rows, sides.request.labels)
-            # Only the schema knows whether "NA" is a class.
-            kept = targets >= 0 if targets.ndim == 1 else np.ones(len(rows), bool)
+            # Only the schema knows whether "NA" is a class, and which number a text spells.
+            kept = targets >= 0 if targets.ndim == 1 else ~np.isnan(targets).any(axis=1)
             if kept.any():
                 yield _where(rows, kept), targets[kept], own[kept]
+
+
+def _exposures(encoder: Encoder, rows: pa.RecordBatch, name: str | None) -> np.ndarray:
+    exposures = encoder.exposures(rows, name)
+    if not (exposures > 0).all():
+        raise DataError(
+            f"the exposure {name!r} is missing, 0 or negative in a row, whose label so gives no "
+            "rate. Correct or drop such rows."
+        )
+    return exposures
 
 
 def examples(
@@ -297,9 +311,9 @@ def examples(
             arrays[TARGET] = lists_of(arrays[TARGET], len(rows))
         arrays[VALIDATES] = pa.array(validates)
         if EXPOSURE in columns.names:
-            arrays[EXPOSURE] = pa.array(encoder.exposures(rows, sides.request.exposure))
+            arrays[EXPOSURE] = pa.array(_exposures(encoder, rows, sides.request.exposure))
         if sides.weight:
             arrays[WEIGHT] = pa.array(sides.weights(rows))
         if sides.group:
-            arrays[GROUP] = pa.array(hashed(rows.column(sides.group)).view(np.int64))
+            arrays[GROUP] = pa.array(hashed(rows.column(sides.group), is_id=True).view(np.int64))
         yield pa.record_batch([arrays[f.name].cast(f.type) for f in columns], schema=columns)

@@ -125,3 +125,44 @@ def test_the_checksum_tells_other_labels_and_sides_but_not_other_orders_or_unuse
 
     assert checksum() == checksum(slice(None, None, -1), now=[6] * 3)
     assert len({checksum(), checksum(y=[1, 0, 1]), checksum(held=[False, True, False])}) == 3
+
+
+def encoded(table, sides):
+    schema, _ = passes.surveyed(sides, table.to_batches()).survey.finish()
+    columns = passes.columns_of(schema, weighted=False, grouped=bool(sides.group))
+    batches = passes.examples(sides, Encoder(schema), columns, [TRAINING], table.to_batches())
+    return pa.Table.from_batches(batches, columns).to_pydict()
+
+
+@pytest.mark.parametrize("bad", [0.0, -1.0, None])
+def test_an_exposure_that_gives_no_rate_is_refused(bad):
+    table = pa.table({"x": [1, 2, 3], "y": [0, 1, 2], "years": [bad, 2.0, 3.0]})
+    sides = Sides(Request(["x"], ["y"], False, exposure="years"), Holdout(0))
+    with pytest.raises(DataError, match="the exposure 'years' is missing, 0 or negative"):
+        encoded(table, sides)
+
+
+def test_large_ids_in_doubles_are_groups_of_their_own():
+    table = pa.table({"x": range(40), "y": [0, 1] * 20, "user": 1e9 + np.arange(40) // 2})
+    sides = Sides(Request(["x"], ["y"], False), Holdout(0), group="user")
+    assert len(set(encoded(table, sides)[passes.GROUP])) == 20
+    by_user = settled(table, replace(THIRDS, group="user"))
+    assert np.bincount(sides_of(table, by_user)).tolist() == [24, 8, 8]
+
+
+def test_a_label_that_spells_a_missing_number_is_left_out():
+    table = pa.table({"x": [1, 2, 3], "y": ["1.5", "-999.0", "2"]})
+    sides = Sides(Request(["x"], ["y"], False, missing_values=["-999"]), Holdout(0))
+    assert encoded(table, sides)[TARGET] == [1.5, 2]
+
+
+def test_a_field_that_is_left_out_is_no_feature_and_tells_no_duplicates_apart():
+    users = [{"Id": i, "age": i % 60, "later": {"churned": i % 2}} for i in range(300)]
+    table = pa.table({"person": users, "y": np.arange(300) % 2})
+    request = Request(["person"], ["y"], True, left_out=["`person`.id", "person.later"])
+    sides = Sides(request, THIRDS)
+    sides = sides.after(sides.census(table.to_batches()))
+    schema, _ = passes.surveyed(sides, table.to_batches()).survey.finish()
+    assert [feature.name for feature in schema.features] == ["person.age"]
+    found = sides_of(table, sides).reshape(5, 60)
+    assert (found == found[0]).all()

@@ -115,6 +115,7 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
             categorical=named("categoricalCols"),
             text=named("textCols"),
             required=required,
+            left_out=sorted(left_out),
             classes=self._if_any("classOrder"),
             exposure=exposure,
             missing_values=self.getMissingValues() or (),
@@ -124,6 +125,9 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
             zone=session.time_zone(dataset.sparkSession),
             earlier=schema_of(self.getInitialModel()) if earlier else None,
         )
+        for feature in request.earlier.features if request.earlier else ():
+            if request.leaves_out([feature.column, *feature.path]):
+                raise _needed_by_earlier([feature.name])
         holdout = Holdout(self.getValidationFraction(), seed=self.getSeed(), group=group)
         if flag := self._validation_column():
             holdout = Holdout(seed=self.getSeed(), flag=flag)
@@ -133,10 +137,7 @@ class TabularEstimator(TrainingStage, TabularParams, TunableStage):
         model = self.getInitialModel()
         needed = columns.spelled(model.inputCols)
         if lacking := set(needed) - set(names):
-            raise ConfigError(
-                f"initialModel reads {checks.some_of(sorted(lacking))}, which this fit leaves out. "
-                "Use the same columns, or leave initialModel unset."
-            )
+            raise _needed_by_earlier(sorted(lacking))
         known = set(map(str.lower, model.roles))
         if new := [name for name in names if name.lower() not in known]:
             log.warning("initialModel lacks these columns, so they are not used: %s", new)
@@ -183,6 +184,13 @@ def prepare(
     if stage.getContributionCol():
         contributions.keys(table.schema)  # Refuses before training what transform would.
     return replace(table, roles=table.roles | unsendable)
+
+
+def _needed_by_earlier(names: Sequence[str]) -> ConfigError:
+    return ConfigError(
+        f"initialModel reads {checks.some_of(names)}, which this fit leaves out. Use the same "
+        "columns, or leave initialModel unset."
+    )
 
 
 def _unsendable(columns: Columns, names: set[str]) -> dict[str, Role]:
@@ -233,7 +241,12 @@ class TabularClassifier(
         # A list with an entry for each class is in the order that the user can know beforehand.
         has_list = self.getThresholds() or isinstance(self.getClassWeights(), list)
         has_order = self.getClassOrder() or self._earlier()
-        return table.with_sorted_classes() if has_list and not has_order else table
+        table = table.with_sorted_classes() if has_list and not has_order else table
+        first, second, *_ = table.schema.label.classes
+        if self.getMonotoneConstraints() and isinstance(second, str) and not has_order:
+            message = "the monotone constraints are on the probability of %r, and not of %r."
+            log.warning(f"{message} To choose, set classOrder.", second, first)
+        return table
 
 
 class TabularRegressor(

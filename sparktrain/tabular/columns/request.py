@@ -16,6 +16,7 @@ class Request:
         categorical: Columns, or fields such as "address.zip", that hold categories.
         text: Those that hold free text.
         required: Columns that are refused, like those above, if they cannot be used.
+        left_out: Names, such as "user.id", of fields that are no features though their struct is.
         classes: The label's values, in the order that the user wants.
         formats: The decimal mark and the order of dates, if the user chose them.
         zone: The session's time zone.
@@ -28,6 +29,7 @@ class Request:
     categorical: Collection[str] = ()
     text: Collection[str] = ()
     required: Collection[str] = ()
+    left_out: Collection[str] = ()
     classes: Sequence[ClassValue] | None = None
     exposure: str | None = None
     missing_values: Collection[str] = ()
@@ -49,6 +51,15 @@ class Request:
         kinds = dict.fromkeys(map(str.lower, self.categorical), "category")
         kinds |= dict.fromkeys(map(str.lower, self.text), "text")
         return kinds | {feature.name.lower(): feature.kind for feature in known}
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        return {name.replace("`", "").lower() for name in self.left_out}
+
+    def leaves_out(self, path: Sequence[str | int]) -> bool:
+        """Whether a column's name and the fields below it lead into one that is left out."""
+        names = (".".join(map(str, path[:depth])) for depth in range(2, len(path) + 1))
+        return any(name.lower() in self._left_out for name in names)
 
     def kind_of(self, name: str, column: str) -> str | None:
         """The kind that the user or the earlier model gives to this part of a column."""

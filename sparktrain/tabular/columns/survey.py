@@ -35,6 +35,12 @@ def labelled(rows: Rows, request: Request) -> np.ndarray:
     return found
 
 
+def fields(request: Request, name: str, column: pa.Array) -> dict[Path, pa.Array]:
+    """Those of a struct that may become features, or any other column itself."""
+    found = tallies.leaves((name,), column)
+    return {path: array for path, array in found if not request.leaves_out(path)}
+
+
 class Survey:
     """What some of a table's rows show of its columns.
 
@@ -81,7 +87,7 @@ class Survey:
             tally = self._amounts.setdefault(name, Tally(array.type, kind, _MOST_VALUES))
             tally.add(Cells(name, False, request.missing), array, draws, request.zone)
         arrays = dict(
-            leaf for name in request.names for leaf in tallies.leaves((name,), column(name))
+            leaf for name in request.names for leaf in fields(request, name, column(name)).items()
         )
         self._tallies = self._tallies or self._blank(arrays)
         for path, array in arrays.items():
