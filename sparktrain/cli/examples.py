@@ -6,7 +6,7 @@ from dataclasses import replace
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.cli import task
-from sparktrain.cli.reading import InputTable, print_formats, surveyed
+from sparktrain.cli.reading import InputTable, print_formats
 from sparktrain.cli.totals import without_totals
 from sparktrain.core.errors import ConfigError, DataError
 from sparktrain.ml.table import stages
@@ -111,13 +111,9 @@ class Examples:
                 rawPredictionCol="",
             )
         elif self.task == task.REGRESSION:
-            kept = earlier.getObjective() if isinstance(earlier, TabularRegressionModel) else None
+            kept = earlier if isinstance(earlier, TabularRegressionModel) else None
             stage = TabularRegressor(
-                objective=options.objective or ("quantile" if options.quantiles else kept),
-                exposureCol=self._one("exposure"),
-                quantiles=options.quantiles,
-                tweediePower=options.tweedie_power,
-                huberDelta=options.huber_delta,
+                **task.objective_params(options, kept), exposureCol=self._one("exposure")
             )
         directions = dict.fromkeys(self._named("increasing"), 1)
         if both := directions.keys() & self._named("decreasing"):
@@ -148,7 +144,7 @@ class Examples:
     def _sides(self, frame: DataFrame) -> Sides:
         options = self._options
         sides, unsendable = sides_of(self.stage, frame)
-        overview = surveyed(frame, sides.request)
+        overview = self._input.surveyed(frame, sides.request)
         if not overview.rows:
             raise preparing.no_label(sides)
         schema, roles = overview.finish()
@@ -173,11 +169,10 @@ class Examples:
         (weight,) = self._input.reformatted(plain, frame).features
         return replace(sides, weight_format=(weight.format, weight.unit))
 
-    @staticmethod
-    def _time(frame: DataFrame, sides: Sides, name: str, schema: TableSchema) -> Encoder:
+    def _time(self, frame: DataFrame, sides: Sides, name: str, schema: TableSchema) -> Encoder:
         if name not in (feature.name for feature in schema.scalars):
             alone = replace(sides.request, names=[name], categorical=(), text=(), earlier=None)
-            schema, _ = surveyed(frame, alone).finish()
+            schema, _ = self._input.surveyed(frame, alone).finish()
         if not (features := [feature for feature in schema.scalars if feature.name == name]):
             raise DataError(f"--split-by-time {name!r} must hold dates or numbers. Choose another.")
         return Encoder(replace(schema, features=features))

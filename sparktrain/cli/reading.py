@@ -59,6 +59,7 @@ class InputTable:
         given = {key.lower(): value for key, value in options.read_option}
         self.date_order = options.date_order or _order_of(given.get("dateformat", ""))
         self._options = options
+        self._assumes_utf8 = self.is_csv and not given.keys() & {"encoding", "charset"}
         try:
             if self.is_csv:
                 files = CsvFiles(spark, source, given, names, keeps_spaces)
@@ -107,20 +108,20 @@ class InputTable:
             earlier=schema,
         )
         is_text = written or labels or schema.exposure
-        return (surveyed(frame, request) if is_text else Survey(request)).reformatted()
+        return (self.surveyed(frame, request) if is_text else Survey(request)).reformatted()
 
-
-def surveyed(frame: DataFrame, request: Request) -> Survey:
-    """Of all rows."""
-    sides = Sides(request, Holdout(validation=0))
-    with showing_wait("surveying the columns", [default_listener(None)]):
-        survey = preparing.survey(RawRows(frame, sides.columns, None), sides).survey
-    for name, cell in survey.garbled.items():
-        raise DataError(
-            f"column {name!r} holds {cell!r}, so the file is not UTF-8. Name its encoding, as with "
-            "--read-option encoding=iso-8859-1."
-        )
-    return survey
+    def surveyed(self, frame: DataFrame, request: Request) -> Survey:
+        """Of all rows."""
+        sides = Sides(request, Holdout(validation=0))
+        with showing_wait("surveying the columns", [default_listener(None)]):
+            survey = preparing.survey(RawRows(frame, sides.columns, None), sides).survey
+        # Free text often holds U+FFFD from an earlier conversion, which no option could mend.
+        for name, cell in survey.garbled.items() if self._assumes_utf8 else ():
+            raise DataError(
+                f"column {name!r} holds {cell!r}, so the file is not UTF-8. Name its encoding, as "
+                "with --read-option encoding=iso-8859-1, or encoding=utf-8 to keep such cells."
+            )
+        return survey
 
 
 def print_formats(schema: TableSchema) -> None:

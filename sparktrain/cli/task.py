@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
+from pyspark.ml.param import Params
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -25,6 +26,12 @@ _OPTIONS = {
     REGRESSION: ("objective", "exposure", "quantiles", "tweedie_power", "huber_delta"),
     RANKING: ("group",),
 }
+# By objective, the option that only it has, and that option's Param.
+_PARAMETERS = {
+    "quantile": ("quantiles", "quantiles"),
+    "tweedie": ("tweedie_power", "tweediePower"),
+    "huber": ("huber_delta", "huberDelta"),
+}
 _SPELLED = {"long": "0|-?[1-9][0-9]{0,17}", "boolean": "(?i)true|false"}
 
 
@@ -41,6 +48,24 @@ def chosen_task(options: Namespace) -> str | None:
     if RANKING in implied and not options.group:
         raise ConfigError("--task ranking needs --group: the column that names a row's group.")
     return next(iter(implied), None)
+
+
+def objective_params(options: Namespace, earlier: Params | None) -> dict[str, object]:
+    """An objective's own option implies it. What the options leave open is as in `earlier`."""
+
+    def kept(name: str) -> object:
+        return earlier.getOrDefault(name) if earlier and earlier.isDefined(name) else None
+
+    given = {name: option for name, (option, _) in _PARAMETERS.items() if getattr(options, option)}
+    objective = options.objective or next(iter(given), None) or kept("objective")
+    params = {"objective": objective}
+    for name, (option, param) in _PARAMETERS.items():
+        if name == objective:
+            params[param] = getattr(options, option) or kept(param)
+        elif name in given:
+            flag = f"--{option.replace('_', '-')}"
+            raise ConfigError(f"{flag} is for --objective {name}, not {objective}. Remove one.")
+    return params
 
 
 def with_task(

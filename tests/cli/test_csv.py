@@ -9,6 +9,7 @@ from sparktrain.cli.dialect import sniff
 from sparktrain.cli.reading import InputTable
 from sparktrain.cli.totals import without_totals
 from sparktrain.core.errors import DataError
+from sparktrain.tabular.columns.request import Request
 
 ROWS = [("kind", "size", "town")]
 ROWS += [("ab"[index % 2], f"{index}.5", f"t{index % 3}") for index in range(12)]
@@ -103,3 +104,9 @@ def test_titled_files_with_their_columns_in_another_order_are_refused(spark, tmp
     (folder / "b.csv").write_text("Report,,\ntown,size,kind\nt1,1.5,a\n")
     with pytest.raises(DataError, match="headers differ"):
         read(spark, folder)
+
+
+@pytest.mark.spark
+def test_a_named_encoding_keeps_replacement_characters(spark, tmp_path):
+    table = read(spark, tmp_path / "a.csv", CLEAN.replace("t1", "t\ufffd"), encoding="utf-8")
+    assert table.surveyed(table.frame, Request(["town"], [], False)).garbled == {"town": "t\ufffd"}
