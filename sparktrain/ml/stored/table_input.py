@@ -19,7 +19,7 @@ NUMBERS = f"{PREFIX}numbers"
 
 _CYCLES_IN_DAYS = (1, 7, 365.2425)
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_NUMBER = r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|[+-]\d\d(:?\d\d)?)?)?$"
 
 

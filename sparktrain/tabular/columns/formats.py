@@ -49,7 +49,7 @@ def _written(point: str, comma: str) -> str:
 
 
 NUMBERS = {
-    "": r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$",
+    "": r"^[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?$",
     "whole": _written("", ""),
     "point": _written(".", ","),
     "comma": _written(",", "."),

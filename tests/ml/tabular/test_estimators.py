@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import sparktrain as st
 from sparktrain.ml import TabularClassifier, TabularRanker, TabularRegressor
-from sparktrain.ml.tabular.estimators import prepare
+from sparktrain.ml.tabular.estimators import prepare, sides_of
 from sparktrain.ml.tabular.fitting import Training
 from tests.support.customers import FEATURES, QUICK, customers, frame_of, stage
 from tests.support.pipelines import arrays
@@ -235,6 +235,14 @@ def test_sparks_evaluator_reads_the_raw_prediction(model, raw):
     scored = model.transform(raw.where("held")).withColumn("label", F.expr("int(churned = 'yes')"))
     auc = BinaryClassificationEvaluator().evaluate(scored)
     assert auc == pytest.approx(model.validationMetrics["auc"])
+
+
+def test_a_label_or_an_ignored_field_is_left_out_of_its_struct(spark):
+    frame = spark.range(1).selectExpr("struct(id, 1 AS age, true AS churned) AS person")
+    classifier = TabularClassifier(labelCol="person.churned", ignoredCols=["person.id"])
+    request = sides_of(classifier, frame)[0].request
+    kept = [name for name in ("id", "age", "churned") if not request.leaves_out(["person", name])]
+    assert (request.names, kept) == (["person"], ["age"])
 
 
 def test_a_bad_cell_is_refused_or_missing(model, raw):

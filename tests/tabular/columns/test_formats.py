@@ -195,3 +195,11 @@ def test_a_missing_value_is_missing_in_any_type():
     cells = [(ends[2:], [-99.9]), (["9999-12-31 00:00"], ["-99.90"]), (instant, columns["x"][2:])]
     for end, x in cells:
         assert read(schema, {"end": end, "x": x}) == {"end": [None], "x": [None]}
+
+
+def test_many_digits_and_then_a_word_are_no_number():
+    """A pattern that backtracks would take hours."""
+    assert not formats.is_plain_number("1" * 1_000_000 + " kg")
+    cells = ["1" * 90_000 + " and more", "1", "2", "3"]
+    schema, _ = surveyed({"x": cells}, lenient=True)
+    assert read(schema, {"x": cells}, lenient=True) == {"x": [None, 1, 2, 3]}
