@@ -73,7 +73,8 @@ class Predictor:
         """All of the network's arguments."""
         arguments = self.encoder.encode(rows)
         if exposure := self.schema.exposure:
-            arguments["exposure"] = amounts = self.encoder.exposures(rows)
+            # A copy, since torch warns of Arrow's read-only memory.
+            arguments["exposure"] = amounts = self.encoder.exposures(rows).copy()
             if not (amounts >= 0).all():
                 raise DataError(
                     f"the exposure {exposure.name!r} is missing or negative in a row. Give 1 for "

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow as pa
 import pytest
 from pyspark.ml import PipelineModel
 
@@ -22,6 +23,7 @@ import sparktrain as st
 from sparktrain.ml import TabularClassificationModel, TabularRegressor
 from tests.support.customers import customers, frame_of, stage
 from tests.support.pipelines import arrays
+from tests.support.predictors import policies, predictor_of
 
 STORED = Path(__file__).parents[1] / "fixtures" / "tabular-v1"
 NEW = customers(30, seed=3)
@@ -132,3 +134,9 @@ def test_mlflow_serves_probabilities_without_java(spark, mlflow, expected):
                 process.kill()
     np.testing.assert_allclose(list(found.probability), expected["probability"], atol=1e-6)
     assert list(found.prediction) == expected["class"]
+
+
+def test_torch_gets_no_read_only_memory_to_warn_of():
+    rates = {"labels": ["claims"], "exposure": "years", "network": {"objective": "poisson"}}
+    rows = pa.Table.from_pandas(policies(50))
+    assert all(each.flags.writeable for each in predictor_of(rows, **rates).encode(rows).values())
