@@ -221,8 +221,3 @@ class Cells:
             values = pc.round(values, 6, round_mode="half_towards_infinity")
         text = values.cast(pa.decimal256(60, 6)).cast(pa.string())
         return pc.replace_substring_regex(text, r"\.?0+$", "")
-
-
-def numbers(array: pa.Array | pa.ChunkedArray, name: str) -> np.ndarray:
-    """A column of plain numbers, with NaN for missing."""
-    return Cells(name).numbers(simple(array))
