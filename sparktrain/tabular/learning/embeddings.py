@@ -28,6 +28,8 @@ _HORIZON = 0.2
 # So that a number's bins carry its level, which a new value, such as next year, will need.
 _VALUES_REPLACED = 0.15
 _DROPPED_WORDS = 0.5
+_COMMON_ROWS = 50
+_MOST_DIRECT_WEIGHTS = 2**22
 _TRUSTED_ROWS = 20
 SHARPNESS = 20.0
 
@@ -274,19 +276,32 @@ def dates_with_parts(scalars: Sequence[Feature], architecture: Architecture) -> 
 
 
 class Bag(nn.Module):
-    """`[N, L]` tokens, padded with 0, to `[N, size]`: a linear function of the row's TF-IDF."""
+    """`[N, L]` tokens, padded with 0, to `[N, size]`: a linear function of the row's TF-IDF.
+
+    The MLPs would memorise rows by their rare tokens, so those count only in `linear`.
+
+    Attributes:
+        direct: What each token adds to the outputs, as in a ridge or a logistic regression.
+    """
 
     idf: Tensor
     trust: Tensor
+    pace: Tensor
 
-    def __init__(self, feature: Feature, rows: int, size: int) -> None:
+    def __init__(self, feature: Feature, rows: int, size: int, outputs: int) -> None:
         super().__init__()
         counts = torch.tensor(feature.counts, dtype=torch.float32)
         idf = 1 + ((1 + rows) / (1 + counts)).log().clamp(min=0)
         # Adam would learn a rare token as fast as a common one, from far less evidence.
-        trust = (counts / (counts + _TRUSTED_ROWS)).sqrt()
-        register(self, idf=F.pad(idf, (1, 0)), trust=F.pad(trust, (1, 0)))
+        common = min(_COMMON_ROWS, rows / 100)
+        trust = (counts / (counts + _TRUSTED_ROWS)).sqrt() * (counts >= common)
+        # Plain gradient steps would overshoot on a token that many rows of a batch have.
+        pace = (4 * common / counts).clamp(max=1).sqrt()
+        pace[(most := _MOST_DIRECT_WEIGHTS // outputs) :] = 0
+        constants = {"idf": idf, "trust": trust, "pace": pace}
+        register(self, **{name: F.pad(values, (1, 0)) for name, values in constants.items()})
         self.weight = nn.Parameter(torch.zeros(len(self.idf), size))
+        self.direct = nn.Parameter(torch.zeros(min(len(self.idf), most + 1), outputs))
         # Or a row's rare words would memorise its label.
         self.dropout = _DROPPED_WORDS if feature.kind == "text" else 0.0
 
@@ -295,3 +310,10 @@ class Bag(nn.Module):
         shares = F.normalize(self.idf[tokens], dim=1) * self.trust[tokens]
         shares = F.dropout(shares, self.dropout, self.training)
         return torch.bmm(shares[:, None], F.embedding(tokens, self.weight))[:, 0]
+
+    def linear(self, tokens: Tensor) -> Tensor:
+        """`[N, outputs]`."""
+        tokens = tokens.long()
+        shares = F.normalize(self.idf[tokens], dim=1) * self.pace[tokens]
+        weights = F.embedding(tokens.clamp(max=len(self.direct) - 1), self.direct)
+        return torch.bmm(shares[:, None], weights)[:, 0]

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from statistics import NormalDist
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -74,14 +75,15 @@ class TabularNetwork(nn.Module):
         self.scalars = Scalars(schema.scalars, architecture) if schema.scalars else None
         counts = [feature.counts for feature in schema.categories]
         self.categories = Lookup(counts, size, _INITIAL_SPREAD) if counts else None
-        self.bags = nn.ModuleList(Bag(feature, schema.rows, size) for feature in schema.bags)
         offsets = self._first_outputs(schema)
         signs = [architecture.monotone.get(feature.name, 0) for feature in schema.scalars]
         directions = torch.tensor(signs, dtype=torch.float32).repeat_interleave(size)
         directions = F.pad(directions, (0, input_width(schema, architecture) - len(directions)))
         # Of two classes only the second has a direction, so the first keeps its logit.
         self.holds_first = self.has_classes and any(signs)
-        self.ensemble = Ensemble(directions, len(offsets) - self.holds_first, architecture)
+        outputs = len(offsets) - self.holds_first
+        self.bags = nn.ModuleList(Bag(each, schema.rows, size, outputs) for each in schema.bags)
+        self.ensemble = Ensemble(directions, outputs, architecture)
         scales = [objectives.center_and_scale(label, self.objective) for label in schema.labels]
         centers, scales = torch.tensor(scales, dtype=torch.float64).T.contiguous()
         register(
@@ -135,17 +137,30 @@ class TabularNetwork(nn.Module):
 
     def raw(self, **arguments: Tensor) -> Tensor:
         """The outputs on the scale of the objective's link, for an exposure of 1."""
-        return self._linked(self.ensemble(self._embedded(**arguments)))
+        outputs = self.ensemble(self._embedded(**arguments))
+        for linear in self._linear(arguments):
+            outputs = outputs + (linear if self.training else linear[:, None])
+        return self._linked(outputs)
+
+    def _linear(self, arguments: Mapping[str, Tensor]) -> list[Tensor]:
+        """What each bag adds to the outputs directly."""
+        bags = cast(Iterable[Bag], self.bags)
+        return [bag.linear(arguments[f"bag_{index}"]) for index, bag in enumerate(bags)]
 
     def summands(self, **arguments: Tensor) -> Tensor:
-        """What each column adds to the first layer, whatever the others: `[columns, N, width]`."""
+        """What each column adds to the first layer and to the outputs: `[columns, N, width]`."""
         places = _input_places(self.schema, self.architecture)
-        return self.ensemble.summands(self._embedded(**arguments), places).flatten(2)
+        first = self.ensemble.summands(self._embedded(**arguments), places).flatten(2)
+        direct = first.new_zeros(*first.shape[:2], len(self.ensemble.bias))
+        for feature, linear in zip(self.schema.bags, self._linear(arguments), strict=True):
+            direct[self.schema.columns.index(feature.column)] += linear
+        return torch.cat([first, direct], dim=2)
 
     def from_sums(self, sums: Tensor) -> Tensor:
         """As `raw` in eval mode, from the sum of the `summands` of all columns."""
-        by_member = sums.unflatten(1, (self.architecture.members, -1))
-        return self._linked(self.ensemble.from_sums(by_member))
+        first, direct = sums.tensor_split([-len(self.ensemble.bias)], dim=1)
+        by_member = first.unflatten(1, (self.architecture.members, -1))
+        return self._linked(self.ensemble.from_sums(by_member) + direct[:, None])
 
     def _linked(self, outputs: Tensor) -> Tensor:
         outputs = (F.pad(outputs, (1, 0)) if self.holds_first else outputs) + self.offsets

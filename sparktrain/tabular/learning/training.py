@@ -36,7 +36,8 @@ _NUMBERS_A_BATCH = 2**22
 _HIDDEN = "ensemble.layers.*.weight"
 _MUON_RATE = 1.5
 # These memorise rows most easily, so they decay faster.
-_DECAYS = {"scalars.values.*": 15, "bags.*": 5}
+_DECAYS = {"scalars.values.*": 15, "bags.*.weight": 5}
+_DIRECT_RATE = 0.5
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,11 @@ def _optimizing(
         for pattern, factor in _DECAYS.items()
         if matching(named, pattern)
     }
+    if len(network.bags):
+        # So large an eps makes plain gradient steps of Adam's, and this decay is a ridge of 1.
+        step = (settings.batch_size or 1) / 4
+        direct = {"eps": _DIRECT_RATE / step, "weight_decay": step / rows / _DIRECT_RATE}
+        groups["bags.*.direct"] = {"lr": min(_DIRECT_RATE, 100 * rate), **direct}
     optimizers: dict[str, Any] = {}
     if hidden := matching(named, _HIDDEN):
         optimizers[_HIDDEN] = partial(Muon, lr=_MUON_RATE * rate, weight_decay=decay / _MUON_RATE)

@@ -32,7 +32,18 @@ def carry_over(old: TabularNetwork, new: TabularNetwork) -> None:
         _carry_rows(old.categories.weight, new.categories.weight, *names)
     for index, (old_bag, bag) in enumerate(zip(old.bags, new.bags, strict=True)):
         names = (_row_names([network.schema.bags[index]]) for network in (old, new))
-        _carry_rows(old_bag.weight, bag.weight, *names)
+        known, tokens = names
+        _carry_rows(old_bag.weight, bag.weight, known, tokens)
+        direct = old_bag.direct
+        if new.has_classes and not new.holds_first:
+            classes = old.schema.label.classes
+            places = [classes.index(c) if c in classes else -1 for c in new.schema.label.classes]
+            direct = torch.nn.functional.pad(direct, (0, 1))[:, places]
+        _carry_rows(direct, bag.direct, known[: len(direct)], tokens[: len(bag.direct)])
+        # So that a token adds what it did, though its pace follows today's counts.
+        paces = torch.empty_like(bag.pace)
+        _carry_rows(old_bag.pace, paces, known, tokens)
+        bag.direct.mul_((paces / bag.pace).nan_to_num(0, 0)[: len(bag.direct), None])
     new.ensemble.layers.load_state_dict(old.ensemble.layers.state_dict())
     new.ensemble.factors.copy_(old.ensemble.factors)
     if new.has_classes:
