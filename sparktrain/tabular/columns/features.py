@@ -100,8 +100,6 @@ class Describer:
         for path, parts in found.items():
             if len(path) > 1:
                 roles.setdefault(str(path[0]), Role("struct"))
-            if self._columns[path].kind == "map":
-                roles[tallies.name_of(path)] = Role("map")
             for name, part in parts.items():
                 if isinstance(part, str):
                     roles[name] = Role("ignored", part)
@@ -109,6 +107,9 @@ class Describer:
                 features.append(feature := self._trimmed(part))
                 whole = tallies.name_of(path) if feature.width else name
                 roles[whole] = self._role(feature)
+            if self._columns[path].kind == "map" and self._columns[path].filled:
+                name = tallies.name_of(path)
+                roles[name] = Role("map", roles[name].reason if name in roles else "")
         used = {feature.column for feature in features}
         for name in self._request.names:
             if name not in used and roles.get(name, Role("struct")).kind != "ignored":

@@ -39,7 +39,7 @@ def roles(schema: TableSchema, today: Mapping[str, Role]) -> dict[str, Role]:
         name = feature.name.rpartition("[")[0] if is_element else feature.name
         if name != feature.column:
             found.setdefault(feature.column, Role("map" if feature.keyed else "struct"))
-        kind = "vector" if is_element else feature.kind
+        kind = found[name].kind if name in found else "vector" if is_element else feature.kind
         found[name] = today[name] if name in today and today[name].kind == kind else Role(kind)
     return found
 

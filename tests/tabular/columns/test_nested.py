@@ -47,8 +47,8 @@ def test_a_structs_fields_and_a_maps_common_keys_are_columns():
     columns = {"home": homes, "spent": pa.array(spent, pa.map_("str", "i8"))}
     columns["notes"] = pa.array(notes, pa.map_("str", "str"))
     schema, roles = surveyed(columns, categorical=["home.at.zip"])
-    kinds = [roles[name].kind for name in ("home", "notes", "notes.age")]
-    assert kinds == ["struct", "map", "number"]
+    kinds = [roles[name].kind for name in ("home", "notes", "spent", "notes.age")]
+    assert kinds == ["struct", "map", "map", "number"]
     assert read(schema, {name: cells[3:6] for name, cells in columns.items()}) == {
         "home.town": ["a", "b", None],
         "home.at.zip": ["7", None, None],
