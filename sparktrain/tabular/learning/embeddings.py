@@ -287,6 +287,7 @@ class Bag(nn.Module):
     idf: Tensor
     trust: Tensor
     pace: Tensor
+    repeats: Tensor
 
     def __init__(self, feature: Feature, rows: int, size: int, outputs: int) -> None:
         super().__init__()
@@ -298,22 +299,27 @@ class Bag(nn.Module):
         # Plain gradient steps would overshoot on a token that many rows of a batch have.
         pace = (4 * common / counts).clamp(max=1).sqrt()
         pace[(most := _MOST_DIRECT_WEIGHTS // outputs) :] = 0
-        constants = {"idf": idf, "trust": trust, "pace": pace}
+        constants = {"idf": idf, "trust": trust, "pace": pace, "repeats": counts > 1}
         register(self, **{name: F.pad(values, (1, 0)) for name, values in constants.items()})
         self.weight = nn.Parameter(torch.zeros(len(self.idf), size))
         self.direct = nn.Parameter(torch.zeros(min(len(self.idf), most + 1), outputs))
         # Or a row's rare words would memorise its label.
         self.dropout = _DROPPED_WORDS if feature.kind == "text" else 0.0
 
+    def _shares(self, tokens: Tensor) -> Tensor:
+        """A word that only its own row has is unknown in a new row, so it dilutes no other."""
+        idf, repeats = self.idf[tokens], self.repeats[tokens]
+        return F.normalize(idf * repeats, dim=1).where(repeats, F.normalize(idf, dim=1))
+
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens.long()
-        shares = F.normalize(self.idf[tokens], dim=1) * self.trust[tokens]
+        shares = self._shares(tokens) * self.trust[tokens]
         shares = F.dropout(shares, self.dropout, self.training)
         return torch.bmm(shares[:, None], F.embedding(tokens, self.weight))[:, 0]
 
     def linear(self, tokens: Tensor) -> Tensor:
         """`[N, outputs]`."""
         tokens = tokens.long()
-        shares = F.normalize(self.idf[tokens], dim=1) * self.pace[tokens]
+        shares = self._shares(tokens) * self.pace[tokens]
         weights = F.embedding(tokens.clamp(max=len(self.direct) - 1), self.direct)
         return torch.bmm(shares[:, None], weights)[:, 0]
