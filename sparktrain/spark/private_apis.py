@@ -34,7 +34,9 @@ _RULES = (
     *("PlannerStrategies", "ColumnarRules", "QueryStagePrepRules"),
 )
 # Later versions of Spark ask for a zone, where earlier ones say UTC.
-_IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
+_IN_UTC: dict[str, Any] = (
+    {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
+)
 
 
 def task_slots(spark_context: Any) -> int:

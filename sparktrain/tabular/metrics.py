@@ -76,7 +76,8 @@ def verdict_on(
     if calibrates:
         # A shift would change the very choices that such a score has judged.
         may_shift = chosen_by not in _OF_CHOICES
-        mended = calibration.fitted(*outputs.rows(), class_weights, may_shift)
+        log_probabilities, classes, weights = outputs.rows()
+        mended = calibration.fitted(log_probabilities, classes, weights, class_weights, may_shift)
         network.architecture = replace(network.architecture, calibration=mended)
     if isinstance(thresholds, str):
         least = outputs.best_threshold(thresholds, *network.architecture.calibration)

@@ -50,13 +50,23 @@ def accessed(tree):
                 yield name
 
 
+def inherited(path, ours):
+    """What a module defines, and the modules of its classes' bases."""
+    tree = ours[path]
+    classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    bases = {base.id for node in classes for base in node.bases if isinstance(base, ast.Name)}
+    homes = (name.rpartition(".") for name in imported(tree))
+    above = (home for home, _, name in homes if name in bases and home in ours)
+    return {*defined(tree), *(name for home in above for name in inherited(home, ours))}
+
+
 def foreign_names(tree, ours):
     """Private names that neither this module defines, nor one of `ours` that it imports."""
     known = {*defined(tree), *STANDARD_LIBRARY}
     found = set()
     for path in imported(tree):
         if path in ours:
-            known.update(defined(ours[path]))
+            known.update(inherited(path, ours))
         elif not path.startswith("sparktrain"):
             found.update(path.split("."))
     found |= set(accessed(tree)) - known

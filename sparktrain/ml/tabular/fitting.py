@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
@@ -16,6 +15,7 @@ from sparktrain.ml.stored.digests import digest_of
 from sparktrain.ml.stored.persistence import Contents
 from sparktrain.ml.tabular.models import TabularModel
 from sparktrain.ml.tabular.preparing import PreparedTable
+from sparktrain.ml.tabular.stage import SETTINGS, TabularStage
 from sparktrain.spark import adapters, session
 from sparktrain.spark.trainer import EarlyStoppingTrainer, fit_config_of
 from sparktrain.tabular import metrics
@@ -26,28 +26,6 @@ from sparktrain.tabular.learning.network import TabularNetwork
 from sparktrain.tabular.metrics import Metrics, Verdict
 from sparktrain.tabular.predictor import Predictor
 
-if TYPE_CHECKING:
-    from sparktrain.ml.tabular.estimators import TabularEstimator
-
-# By Param, the field of `Settings`.
-SETTINGS = {
-    "batchSize": "batch_size",
-    "classWeights": "class_weights",
-    "dropout": "dropout",
-    "embeddingSize": "embedding_size",
-    "ensembleSize": "members",
-    "hiddenLayers": "hidden_layers",
-    "huberDelta": "huber_delta",
-    "learningRate": "learning_rate",
-    "maxEpochs": "max_epochs",
-    "monotoneConstraints": "monotone",
-    "patience": "patience",
-    "quantiles": "quantiles",
-    "score": "score",
-    "seed": "seed",
-    "tweediePower": "tweedie_power",
-    "weightDecay": "weight_decay",
-}
 _BY_SIZE = [
     *("batchSize", "dropout", "embeddingSize", "ensembleSize"),
     *("hiddenLayers", "learningRate", "weightDecay"),
@@ -62,7 +40,7 @@ class Training:
         defaults: By Param, the values that this table's size gives to those that are not set.
     """
 
-    def __init__(self, stage: "TabularEstimator", table: PreparedTable) -> None:
+    def __init__(self, stage: TabularStage, table: PreparedTable) -> None:
         self._stage = stage
         self._table = table
         chosen = stage._settings()

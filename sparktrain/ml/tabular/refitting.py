@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -17,15 +16,11 @@ from sparktrain.ml.tabular import preparing
 from sparktrain.ml.tabular.fitting import Training
 from sparktrain.ml.tabular.models import TabularModel
 from sparktrain.ml.tabular.preparing import PreparedTable
+from sparktrain.ml.tabular.stage import TabularStage
 from sparktrain.model.hooks import TrainingListener
 
-if TYPE_CHECKING:
-    from sparktrain.ml.tabular.estimators import TabularEstimator
 
-
-def refit_if_asked(
-    stage: "TabularEstimator", table: PreparedTable, model: TabularModel
-) -> TabularModel:
+def refit_if_asked(stage: TabularStage, table: PreparedTable, model: TabularModel) -> TabularModel:
     """`model` gets a new network, and keeps all that its own fit's validation rows decided."""
     if not (stage.getRefit() and table.validation):
         return model

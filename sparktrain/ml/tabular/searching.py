@@ -7,13 +7,13 @@ from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.ml.tabular.fitting import Training
 from sparktrain.ml.tabular.preparing import PreparedTable
 from sparktrain.ml.tabular.refitting import refit_if_asked
+from sparktrain.ml.tabular.stage import TabularStage
 from sparktrain.spark.trainer import EarlyStoppingTrainer
 from sparktrain.tuning.stages import Chosen
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
 
-    from sparktrain.ml.tabular.estimators import TabularEstimator
 
 _SIZES = ("embeddingSize", "hiddenLayers")
 
@@ -21,7 +21,7 @@ _SIZES = ("embeddingSize", "hiddenLayers")
 class TableTrials:
     """Varies the Params that are not set, around the defaults that the table's size gives them."""
 
-    def __init__(self, stage: "TabularEstimator", table: PreparedTable) -> None:
+    def __init__(self, stage: TabularStage, table: PreparedTable) -> None:
         if not table.validation:
             raise ConfigError("a search needs validation rows. Set validationFraction above 0.")
         self._stage = stage
@@ -51,7 +51,7 @@ class TableTrials:
         model = Training(stage, self._table).model(result)
         return Chosen(refit_if_asked(stage, self._table, model), params)
 
-    def _stage_with(self, params: dict[str, Any]) -> "TabularEstimator":
+    def _stage_with(self, params: dict[str, Any]) -> TabularStage:
         return self._stage.copy().setParams(**params)
 
     def _params(self, trial: "BaseTrial") -> dict[str, Any]:
@@ -77,7 +77,7 @@ def _around(size: int) -> list[int]:
     return [size // 2, size, 2 * size]
 
 
-def check_searchable(stage: "TabularEstimator") -> None:
+def check_searchable(stage: TabularStage) -> None:
     if stage.getCheckpointDir():
         raise ConfigError(
             "a search keeps no checkpoints of a stage. Leave checkpointDir unset, and to resume "

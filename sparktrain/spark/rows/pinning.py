@@ -1,6 +1,7 @@
 """Fixing a query's partitions for the workers' tasks, in the form that reaches Python fastest."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -18,7 +19,7 @@ _MOST_UNMEASURED_VALUES = 2**21
 
 def pinned(rows: DataFrame) -> tuple[DataFrame, int]:
     """As `pinned_rows`, but arrays of numbers pose as bytes, which `unsafe_arrays` reads."""
-    return private_apis.pinned_rows(rows, _posing(rows.schema))
+    return private_apis.pinned_rows(rows, cast(T.StructType, _posing(rows.schema)))
 
 
 def posing_columns(rows: DataFrame) -> dict[str, pa.DataType]:

@@ -40,6 +40,9 @@ def derive(frame: DataFrame, scan: Scan) -> None:
     _derived[frame] = scan
 
 
+_UNKNOWN_PLAN: tuple[type[Exception], ...] = (*faults.SPARK_ERRORS, UnicodeDecodeError)
+
+
 def scan_of(frame: DataFrame, names: Sequence[str]) -> Scan:
     """How to read these columns. Raises `Unreadable`, with the reason, at any doubt."""
     if frame in _derived:
@@ -51,7 +54,7 @@ def scan_of(frame: DataFrame, names: Sequence[str]) -> Scan:
         raise Unreadable(f"{_FIELD_IDS} is on")
     try:
         return _scan(frame, names)
-    except (*faults.SPARK_ERRORS, UnicodeDecodeError) as error:
+    except _UNKNOWN_PLAN as error:
         # Vendors' builds of Spark have plans of their own. A fault of the source comes again.
         raise Unreadable(f"its plan cannot be inspected ({type(error).__name__})") from error
 
