@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from sparktrain.core.seeding import seeded_torch
@@ -49,6 +50,12 @@ class Weights(nn.Module):
 
 class Attributes:
     """Stands for an object of which only the attributes count."""
+
+    # Those of an exported model, and of its encoder.
+    _network: Weights
+    _thresholds: np.ndarray
+    _encoder: "Attributes"
+    _lenient: bool
 
 
 def renew(value: Any) -> None:
