@@ -165,8 +165,8 @@ def _schema(stage: TabularModel | TableInput, formats: dict[str, str]) -> TableS
     if isinstance(stage, TabularModel):
         schema = schema_of(stage)
     else:
-        features = stage.getOrDefault("features")
-        schema = TableSchema([Feature(each["name"], each["role"]) for each in features], [Label()])
+        roles = (each["role"] for each in stage.getOrDefault("features"))
+        schema = TableSchema(list(map(Feature, stage.names(), roles)), [Label()])
     known = {name: form for name, form in formats.items() if form in DESCRIPTIONS}
     features = [replace(each, format=known.get(each.name, each.format)) for each in schema.features]
     return replace(schema, features=features)

@@ -36,6 +36,9 @@ class TableInput(Transformer, CheckedParams, DefaultParamsReadable, DefaultParam
     features = param("features", "each column's name, role and statistics", as_is)
     decimalComma = param("decimalComma", "whether text has numbers as 12,5", as_is)
 
+    def names(self) -> list[str]:
+        return [feature["name"] for feature in self._value("features")]
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         read = {}
         keys = {}
