@@ -162,7 +162,8 @@ CASES = {
         WAGES,
         {"Huber loss": mean_huber},
         {"objective": "huber", "huber_delta": HUBER_DELTA},
-        {"objective": "reg:pseudohubererror", "huber_slope": HUBER_DELTA},
+        # From its own first guess, far below these wages, XGBoost diverges.
+        {"objective": "reg:pseudohubererror", "huber_slope": HUBER_DELTA, "base_score": 500},
     ),
     "Poisson": Case(
         RawTable("Ecdat", "DoctorContacts", "mdu"),

@@ -62,6 +62,7 @@ class TabularNetwork(nn.Module):
     offsets: Tensor
     label_centers: Tensor
     label_scales: Tensor
+    floors: Tensor
     centers: Tensor
     spreads: Tensor
 
@@ -91,6 +92,7 @@ class TabularNetwork(nn.Module):
             offsets=offsets,
             label_centers=centers / (schema.exposure.mean if schema.exposure else 1),
             label_scales=scales.clone(),
+            floors=scales.new_tensor([0 if x.low >= 0 else -math.inf for x in schema.labels]),
             centers=torch.tensor([x for feature in schema.vectors for x in feature.centers]),
             spreads=torch.tensor([x for feature in schema.vectors for x in feature.spreads]),
         )
@@ -172,7 +174,10 @@ class TabularNetwork(nn.Module):
             return outputs
         if self.objective.has_log_link:
             return outputs.double() + self.label_centers.log()
-        return outputs.double() * self.label_scales + self.label_centers
+        predicted = outputs.double() * self.label_scales + self.label_centers
+        # Not in training, where a prediction below the floor would have no gradient.
+        is_floored = self.objective.is_robust and not self.training
+        return predicted.maximum(self.floors) if is_floored else predicted
 
     def _embedded(
         self,

@@ -109,6 +109,14 @@ def test_a_calibration_scales_and_shifts_the_log_odds():
     torch.testing.assert_close(network(**arguments()).diff(), 2 * before - 0.5)
 
 
+@pytest.mark.parametrize("lowest", [0.0, -1.0])
+def test_a_quantile_is_negative_only_if_a_training_label_was(lowest):
+    architecture = replace(SIZES, objective="quantile", quantiles=LEVELS)
+    label = replace(NUMBER, mean=-3.0, low=lowest)
+    least = scrambled(TabularNetwork(schema_with(label), architecture))(**arguments(500)).min()
+    assert least < 0 if lowest else least == 0
+
+
 def test_quantiles_never_cross_whatever_the_weights():
     architecture = replace(SIZES, objective="quantile", quantiles=[0.49, 0.5, 0.51])
     network = scrambled(TabularNetwork(schema_with(NUMBER), architecture))
