@@ -125,10 +125,10 @@ class InputTable:
 
 
 def print_formats(schema: TableSchema) -> None:
+    """Those that are not as a program would write them."""
     parts: list[Feature | Label] = [*schema.features, *schema.labels]
-    print_table(
-        "Formats", {p.name: DESCRIPTIONS[p.format] for p in parts if p.format in DESCRIPTIONS}
-    )
+    unusual = (p for p in parts if p.format in DESCRIPTIONS and (p.format != "point" or p.unit))
+    print_table("Formats", {part.name: DESCRIPTIONS[part.format] for part in unusual})
 
 
 def _is_table(spark: SparkSession, name: str) -> bool:

@@ -63,7 +63,7 @@ class RawRows:
         self._names = list(names)
         self._limits = limits or session.inference_limits(self.spark)
         self._groups = self._limit = 0
-        self._keys: Sequence[str] = ()
+        self._keys: set[str] = set()
         self._scan: Scan | None = None
         with suppress(Unreadable):
             self._scan = scans.scan_of(frame, names)
@@ -73,7 +73,7 @@ class RawRows:
         grouped = copy.copy(self)
         vars(grouped).pop("_selected", None)
         grouped._groups = groups if keys else 1
-        grouped._keys = keys
+        grouped._keys = set(keys)
         grouped._scan = None
         if self._scan and grouped._groups == 1:
             grouped._scan = replace(self._scan, partitions=[[*chain(*self._scan.partitions)]])
@@ -87,13 +87,15 @@ class RawRows:
 
     @cached_property
     def _selected(self) -> DataFrame:
-        rows = Columns(self._frame).select(self._names)
+        """As one struct, because PySpark calls the JVM several times for each column."""
+        rows = self._frame.select(Columns(self._frame).as_struct(self._names).alias("cells"))
         if self._limit:
             return rows.coalesce(1).limit(self._limit)
         if not self._groups:
             return rows
         rows = rows.withColumn("place", F.monotonically_increasing_id())
-        keys = [alias(self._names.index(name), name) for name in self._keys if self._groups > 1]
+        fields = (f"cells.c{index}" for index, name in enumerate(self._names) if name in self._keys)
+        keys = [F.expr(f"struct({', '.join(fields)})")] if self._groups > 1 else []
         # Rows arrive from a shuffle in no fixed order.
         return rows.repartition(self._groups, *keys).sortWithinPartitions("place").drop("place")
 
@@ -173,12 +175,18 @@ def _merged(first: Part, second: Part) -> Part:
 
 
 def _fold(batches: Batches, fold: _Fold, device: torch.device) -> Mergeable:
-    if (scan := fold.scan) is not None:
+    if (scan := fold.scan) is None:
+        batches = map(_unpacked, batches)
+    else:
         own = range(tasks.context().partitionId(), len(scan.partitions), fold.tasks)
         batches = (batch for partition in own for batch in scan.read(partition, fold.names))
     return fold.function(
         _in_large_batches(_first(batches, fold.limit) if fold.limit else batches, fold.names)
     )
+
+
+def _unpacked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.RecordBatch.from_struct_array(batch.column(0))
 
 
 def _first(batches: Batches, rows: int) -> Iterator[pa.RecordBatch]:
@@ -189,7 +197,7 @@ def _first(batches: Batches, rows: int) -> Iterator[pa.RecordBatch]:
 
 
 def _map(batches: Batches, broadcast: Broadcast, names: Sequence[str]) -> tasks.Batches:
-    return _applied(tasks.unpack(broadcast), batches, names)
+    return _applied(tasks.unpack(broadcast), map(_unpacked, batches), names)
 
 
 def _applied(
