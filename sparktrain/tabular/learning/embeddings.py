@@ -116,7 +116,7 @@ class PiecewiseLinear(nn.Module):
         # The largest tensor of a step, so all else is done to the weights.
         filled = self._filled(self._ranks(values.where(is_known, self.medians)))
         filled[:, -1] = ~is_known
-        weight = self.weight
+        weight: Tensor = self.weight
         if self.never_falls is not None:
             weight = positive(weight).where(self.never_falls, weight)
         weight = (weight * self.scale).transpose(1, 2)

@@ -62,8 +62,9 @@ class Ensemble(nn.Module):
         register(self, first=units[0], last=units[-1][:, None])
         self.factors = nn.Parameter(1 + 0.5 * torch.randn(members, widths[0]))
         self.layers = nn.Sequential()
-        for pair in pairwise(units):
-            layer = MonotoneLinear(*pair) if self.is_monotone else nn.Linear(*map(len, pair))
+        for before, after in pairwise(units):
+            sizes = len(before), len(after)
+            layer = MonotoneLinear(before, after) if self.is_monotone else nn.Linear(*sizes)
             self.layers.extend([layer, nn.ReLU(inplace=True), nn.Dropout(architecture.dropout)])
         heads = torch.empty(members, widths[-1], outputs).uniform_(-1, 1) / math.sqrt(widths[-1])
         self.heads = nn.Parameter(heads)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from statistics import NormalDist
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -114,7 +114,7 @@ class TabularNetwork(nn.Module):
         return objectives.OBJECTIVES[name]
 
     @property
-    def loss(self) -> Callable[..., object]:
+    def loss(self) -> Callable[..., Any]:
         """Of outputs and labels, for each row and in the label's unit. A ranking's takes groups."""
         if self.objective.deviance:
             return objectives.Deviance(self.schema.labels, self.architecture, scaled=False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparktrain.core.errors import ConfigError
 from sparktrain.tabular.columns.schema import Feature
-from sparktrain.tabular.learning.embeddings import SHARPNESS, PiecewiseLinear
+from sparktrain.tabular.learning.embeddings import SHARPNESS, Bag, PiecewiseLinear
 from sparktrain.tabular.learning.network import TabularNetwork
 
 _LEAST_RISE = 1e-6
@@ -31,10 +31,11 @@ def carry_over(old: TabularNetwork, new: TabularNetwork) -> None:
         names = (_row_names(network.schema.categories) for network in (old, new))
         _carry_rows(old.categories.weight, new.categories.weight, *names)
     for index, (old_bag, bag) in enumerate(zip(old.bags, new.bags, strict=True)):
+        assert isinstance(old_bag, Bag) and isinstance(bag, Bag)
         names = (_row_names([network.schema.bags[index]]) for network in (old, new))
         known, tokens = names
         _carry_rows(old_bag.weight, bag.weight, known, tokens)
-        direct = old_bag.direct
+        direct: Tensor = old_bag.direct
         if new.has_classes and not new.holds_first:
             classes = old.schema.label.classes
             places = [classes.index(c) if c in classes else -1 for c in new.schema.label.classes]
