@@ -58,7 +58,7 @@ class Examples:
         if set(self.labels) & set(self._named("categorical")):
             chosen = chosen or task.CLASSIFICATION
         frame, self.task = task.with_task(frame, self.labels[0], chosen, options.missing_values)
-        self.stage = self._stage(earlier)
+        self.stage = self._stage(frame, earlier)
         sides = self._sides(frame)
         self.table = prepare(self.stage, frame, sides)
         unused = Role("ignored", "not in the model of --warm-start")
@@ -100,11 +100,12 @@ class Examples:
             raise DataError("no column is left to learn from. Check --ignore, and the separator.")
         return roles
 
-    def _stage(self, earlier: TabularModel | None) -> TabularEstimator:
+    def _stage(self, frame: DataFrame, earlier: TabularModel | None) -> TabularEstimator:
         options = self._options
         stage: TabularEstimator = TabularRanker(groupCol=self._one("group"))
         if self.task == task.CLASSIFICATION:
             stage = TabularClassifier(
+                classOrder=task.as_classes(options.class_order, frame, self.labels[0]),
                 classWeights="balanced" if options.balance_classes else None,
                 thresholdMetric=options.threshold_metric,
                 probabilityCol=stages.PROBABILITY,

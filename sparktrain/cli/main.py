@@ -42,6 +42,7 @@ def train_table(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument_group("columns").add_argument
     add("--label", required=True, nargs="+", metavar="COLUMN", help="what to predict")
     add("--task", choices=TASKS, help="needed for a label with more than two whole numbers")
+    add("--class-order", nargs="+", metavar="CLASS", help="of two, the second is the positive one")
     add("--ignore", **columns, help="ids, and what is unknown when you predict")
     add("--categorical", **columns, help="codes that look like numbers, such as postcodes")
     add("--text", **columns, help="free text, which is read word by word")

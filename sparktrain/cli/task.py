@@ -1,5 +1,6 @@
 """Whether a job's label is classes, numbers or a relevance, by the options or by its values."""
 
+import json
 import re
 import unicodedata
 from argparse import Namespace
@@ -22,7 +23,7 @@ TASKS = CLASSIFICATION, REGRESSION, RANKING = "classification", "regression", "r
 
 # The options that only one task has.
 _OPTIONS = {
-    CLASSIFICATION: ("balance_classes", "threshold_metric"),
+    CLASSIFICATION: ("class_order", "balance_classes", "threshold_metric"),
     REGRESSION: ("objective", "exposure", "quantiles", "tweedie_power", "huber_delta"),
     RANKING: ("group",),
 }
@@ -86,6 +87,18 @@ def with_task(
                 value = F.when(quoted(label).isin(kept), quoted(label).cast(kind))
                 return frame.withColumn(label, value), task
     return frame, task
+
+
+def as_classes(words: Sequence[str] | None, frame: DataFrame, label: str) -> list[object] | None:
+    """The words of --class-order, in the label's type."""
+    if not words or Columns(frame).spark_type(label).typeName() == "string":
+        return list(words) if words else None
+    try:
+        return [json.loads(word.lower()) for word in words]
+    except ValueError:
+        raise ConfigError(
+            f"--class-order has {list(words)}, but {label!r} holds numbers or booleans. Give those."
+        ) from None
 
 
 def _task_of(label: str, values: pa.Array) -> str:

@@ -262,7 +262,7 @@ def test_the_split_follows_the_values_and_not_how_they_are_saved(examples):
     saved = pd.read_csv(io.StringIO(text)).to_csv(
         sep=";", decimal=",", na_rep="-", lineterminator=";\n"
     )
-    other = examples(saved, "--missing-values", "-")
+    other = examples(saved, "--missing-values", "-", "--class-order", "7", "10")
     assert repr(other.table.frame.collect()) == repr(clean.table.frame.collect())
     assert (other.roles["size"].kind, repr(other.table.schema.label.classes)) == (
         "number",

@@ -6,6 +6,7 @@ from typing import Any
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
 
+from sparktrain.core import checks
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
 from sparktrain.driver.listeners.progress_bar import default_listener, showing_wait
@@ -107,12 +108,14 @@ class TabularClassifier(
         # A list with an entry for each class is in the order that the user can know beforehand.
         has_list = self.getThresholds() or isinstance(self.getClassWeights(), list)
         has_order = self.getClassOrder() or self._earlier()
-        table = table.with_sorted_classes() if has_list and not has_order else table
-        first, second, *_ = table.schema.label.classes
-        if self.getMonotoneConstraints() and isinstance(second, str) and not has_order:
-            message = "the monotone constraints are on the probability of %r, and not of %r."
-            log.warning(f"{message} To choose, set classOrder.", second, first)
-        return table
+        is_open = len(classes) == 2 and isinstance(classes[0], str) and not has_order
+        if self.getMonotoneConstraints() and is_open:
+            raise ConfigError(
+                "a monotone constraint is on the second class's probability, and the classes "
+                f"{checks.some_of(classes)} have no order of their own. Set classOrder "
+                "(--class-order), with that class second."
+            )
+        return table.with_sorted_classes() if has_list and not has_order else table
 
 
 class TabularRegressor(

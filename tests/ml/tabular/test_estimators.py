@@ -166,7 +166,7 @@ def test_quantiles_counts_and_ranks_in_one_pipeline_that_saves(spark, tmp_path):
     table["claims"] = random.poisson(table.years * table.age / 20)
     table["grade"] = (table.spent > 1e6) + (table.churned == "yes") * 1
     frame = frame_of(spark, table, tmp_path)
-    usual = QUICK | {"featuresCols": ["plan", "age"], "maxEpochs": 3}
+    usual = QUICK | {"featuresCols": ["plan", "age"], "maxEpochs": 3, "batchSize": 32}
     levels = {"objective": "quantile", "quantiles": [0.1, 0.5, 0.9], "labelCol": "spent"}
     counts = {"objective": "poisson", "exposureCol": "years", "monotoneConstraints": {"age": 1}}
     stages = [
@@ -264,6 +264,7 @@ def test_a_bad_cell_is_refused_or_missing(model, raw):
         ({"labelCol": "churn"}, "Did you mean 'churned'"),
         ({"featuresCols": ["churned"]}, "featuresCols has the label"),
         ({"validationIndicatorCol": "id"}, "Cast it to boolean"),
+        ({"monotoneConstraints": {"age": 1}, "featuresCols": ["age"]}, "Set classOrder"),
         ({"validationFraction": 0.2}, "both set"),
         ({"labelCol": "joined", "featuresCols": ["age"]}, "must be one number, boolean or text"),
         ({"classOrder": ["yes", "maybe"], "featuresCols": ["age"]}, "holds 'no', which classOrder"),
