@@ -138,8 +138,19 @@ class Patience:
             return state
         reference, misses = state
         merit = progress.score if progress.maximize else -progress.score
-        gained = math.isfinite(merit) and merit - reference > self.min_delta
+        gained = math.isfinite(merit) and merit - reference > self._least_gain(merit)
         return (merit, 0) if gained else (reference, misses + 1)
+
+    def _least_gain(self, merit: float) -> float:
+        return self.min_delta
+
+
+@dataclass(frozen=True)
+class RelativePatience(Patience):
+    """`min_delta` is a share of the score, for a score whose size is not known beforehand."""
+
+    def _least_gain(self, merit: float) -> float:
+        return self.min_delta * abs(merit)
 
 
 def scores_left(patience: Patience, history: Sequence[Progress]) -> int:

@@ -16,7 +16,7 @@ from sparktrain.core.config import Input, TrainingConfig
 from sparktrain.core.records import Run
 from sparktrain.core.samplers import GroupSampler
 from sparktrain.core.seeding import seeded_torch
-from sparktrain.driver.stopping.conditions import MaxEpochs, Patience
+from sparktrain.driver.stopping.conditions import MaxEpochs, Patience, RelativePatience
 from sparktrain.driver.stopping.config import EarlyStoppingConfig, maximizes
 from sparktrain.tabular.columns.schema import PREFIX, TARGET, TableSchema
 from sparktrain.tabular.learning import objectives, warm_start
@@ -31,6 +31,8 @@ _FEWEST_STEPS_A_WORKER = 8
 # Twice the most validation rows, so that scores stay a small part of a fit.
 _ROWS_A_SCORE = 400_000
 _FEWEST_STEPS_A_SCORE = 64
+# On so many rows nearly every score gains a little, and each costs seconds.
+_LEAST_GAIN = 0.001
 _USUAL_WIDTH = 256
 _NUMBERS_A_BATCH = 2**22
 _HIDDEN = "ensemble.layers.*.weight"
@@ -85,7 +87,10 @@ def plan(
         logits = torch.tensor(class_weights).log()
         network.ensemble.bias.data = logits.diff() if network.holds_first else logits
     conditions: list[Any] = [MaxEpochs(settings.max_epochs)] if settings.max_epochs else []
-    conditions += [Patience(settings.patience)] if settings.patience else []
+    if settings.patience and rows >= _ROWS_A_SCORE and not counts_epochs:
+        conditions.append(RelativePatience(settings.patience, _LEAST_GAIN))
+    elif settings.patience:
+        conditions.append(Patience(settings.patience))
     steps = math.ceil(rows / (settings.batch_size or 1) / workers)
     scores = 1 if counts_epochs else _scores_an_epoch(rows, steps)
     stopping = stopping or EarlyStoppingConfig(
@@ -185,7 +190,8 @@ def halving(
 ) -> ReduceLROnPlateau:
     """Halves the rate when the score stalls, about twice before the default patience ends."""
     waited = (_patience(run.rows, run.steps_per_epoch) - 1) // 3
-    return ReduceLROnPlateau(optimizer, mode, factor=0.5, patience=waited)
+    gain = _LEAST_GAIN if run.rows >= _ROWS_A_SCORE else _LEAST_GAIN / 10
+    return ReduceLROnPlateau(optimizer, mode, factor=0.5, patience=waited, threshold=gain)
 
 
 def _optimizing(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from sklearn.metrics import r2_score
 
+import sparktrain as st
 from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 from sparktrain.tabular.learning.settings import Settings
 from sparktrain.tabular.learning.training import plan
@@ -33,6 +34,17 @@ def test_a_large_table_is_scored_within_epochs_unless_the_patience_counts_those(
     assert planned.stopping.every_steps == 600 // 3
     assert plan(SCHEMA, Settings(patience=3), 1_200_000, 2).stopping.every_steps is None
     assert plan(SCHEMA, Settings(), 100_000, 2).stopping.every_steps is None
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_a_large_table_stops_on_gains_under_a_thousandth(size):
+    def stops(rows, losses):
+        patience = plan(SCHEMA, Settings(), rows, 2).stopping.conditions[-1]
+        return patience([st.Progress(score=size * loss) for loss in losses])
+
+    slow = [1, 0.9998, 0.9996, 0.9994, 0.9992]
+    assert stops(1_000_000, slow) and not stops(100_000, slow)
+    assert not stops(1_000_000, [1, 0.9994, 0.9988, 0.9982, 0.9976])
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e15])
