@@ -25,6 +25,7 @@ from sparktrain.driver.stopping.conditions import (
     MaxSteps,
     MaxTime,
     Patience,
+    RelativePatience,
     TargetScore,
     scores_left,
 )
@@ -41,7 +42,8 @@ _STEPS_BETWEEN_SNAPSHOTS = 2048
 _MOST_PIPELINED_ROUNDS = 256
 _REPORT_BYTES = 2**12  # About, for a worker and a round.
 # These fire at a score, at an epoch's end, at a known round, or where workers stop by themselves.
-_PREDICTABLE = (MaxEpochs, MaxRounds, MaxSteps, Patience, TargetScore, InvalidLoss)
+_LIMITS = (MaxEpochs, MaxRounds, MaxSteps)
+_PREDICTABLE = (*_LIMITS, Patience, RelativePatience, TargetScore, InvalidLoss)
 
 
 def schedule_at(

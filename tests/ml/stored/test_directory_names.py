@@ -1,4 +1,7 @@
-"""A stage finds the checkpoint directories that sparktrain 0.2 made. Never change these names."""
+"""A stage finds the checkpoint directories that sparktrain 0.2 made. Never change these names.
+
+A tabular stage reads columns in another way, and refuses those of 0.2: see test_tabular_runs.py.
+"""
 
 import dataclasses
 from functools import partial
@@ -9,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sparktrain as st
-from sparktrain.ml import TabularClassifier, TabularRegressor, TorchClassifier, TorchRegressor
+from sparktrain.ml import TorchClassifier, TorchRegressor
 from sparktrain.ml.stages import TrainingStage
 from sparktrain.ml.stored import digests
 
@@ -84,11 +87,4 @@ def test_stages_name_their_directories_as_they_were_stored(spark, tmp_path, monk
             strategy=strategy,
         ),
         name(TorchRegressor(featuresCol="x"), hiddenLayers=[4], stopping=stopping),
-        name(TabularClassifier(), learningRate=0.01, strategy=strategy),
-        name(TabularRegressor()),
-    ] == [
-        "fit-aa4132a39162628f",
-        "fit-db6cba025e5647ce",
-        "tabular-4f4c5c58174abc27",
-        "tabular-6b87bb00e3fd24ec",
-    ]
+    ] == ["fit-aa4132a39162628f", "fit-db6cba025e5647ce"]
