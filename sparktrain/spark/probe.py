@@ -55,6 +55,7 @@ def _try_head(batches: tasks.Batches, spec: WorkerSpec, device: torch.device) ->
     rows = 0
     for batch in batches:
         if not rows and (shard := head_of(batch, spec.plan)) is not None:
-            try_rows(spec, objective_for(spec, device), shard, in_place=True)
+            # In place only the scores are tried, and a fit without validation rows has none.
+            try_rows(spec, objective_for(spec, device), shard, in_place=spec.validates)
         rows += len(batch)
     return rows
