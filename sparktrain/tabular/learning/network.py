@@ -27,7 +27,7 @@ from sparktrain.tabular.learning.ensemble import Ensemble
 
 _INITIAL_SPREAD = 0.05
 # Activations of one batch, at about which a CPU's cache still helps.
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**18
 
 
 def input_width(schema: TableSchema, architecture: Architecture) -> int:
