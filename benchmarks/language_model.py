@@ -118,7 +118,7 @@ def peer(
 
 def _rank(
     build: Callable[[], Any], collate: Any, rows: list[list[dict]], settings: dict, started: float
-) -> tuple:
+) -> tuple | None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     began = []
@@ -155,6 +155,9 @@ def _rank(
         )
         trainer = transformers.Trainer(model, arguments, collator, *rows, callbacks=[Clock()])
         trainer.train()
+    # TorchDistributor has all ranks write their results to one file.
+    if os.environ["RANK"] != "0":
+        return None
     return began[0], curve, {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
 
 
