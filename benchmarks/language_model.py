@@ -111,14 +111,20 @@ def peer(
         "num_train_epochs": epochs,
     }
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=True, use_gpu=False)
-    with deadline(TIMEOUT):
+    with deadline(TIMEOUT), tempfile.NamedTemporaryFile() as result:
         build = partial(job.build_model, name)
-        return Fit(*distributor.run(_rank, build, collate, rows, settings, started))
+        distributor.run(_rank, build, collate, rows, settings, started, result.name)
+        return Fit(*torch.load(result.name))
 
 
 def _rank(
-    build: Callable[[], Any], collate: Any, rows: list[list[dict]], settings: dict, started: float
-) -> tuple | None:
+    build: Callable[[], Any],
+    collate: Any,
+    rows: list[list[dict]],
+    settings: dict,
+    started: float,
+    result: str,
+) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     began = []
@@ -155,10 +161,10 @@ def _rank(
         )
         trainer = transformers.Trainer(model, arguments, collator, *rows, callbacks=[Clock()])
         trainer.train()
-    # TorchDistributor has all ranks write their results to one file.
-    if os.environ["RANK"] != "0":
-        return None
-    return began[0], curve, {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
+    # TorchDistributor has all ranks write what they return to one file, which may corrupt it.
+    if os.environ["RANK"] == "0":
+        adapter = {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
+        torch.save((began[0], curve, adapter), result)
 
 
 CONTENDERS = {
