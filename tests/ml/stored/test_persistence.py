@@ -60,6 +60,7 @@ def off_default(folder):
         predictionCol="best",
         probabilityCol="shares",
         rawPredictionCol="raw",
+        errorCol="error",
         thresholds=[0.2, 0.3, 0.5],
         moduleOutput="logits",
         maxEpochs=2,

@@ -84,6 +84,8 @@ def test_files_that_workers_could_read_themselves_keep_their_groups_whole(spark,
 @pytest.mark.parametrize("name", sampled.FITS)
 def test_a_fit_recovers_to_the_same_weights(spark, name, tmp_path):
     model, config, table = sampled.FITS[name]
+    if name == "groups":
+        table = sampled.queries(SIZES * 4)  # So that the second worker has a fourth step.
 
     def fit(*listeners):
         options = {"strategy": st.UpdatesStrategy(local_steps=1, snapshot_rounds=2)}
@@ -108,7 +110,8 @@ def test_trials_with_other_samplers_have_their_own_steps(spark):
         config = sampled.tagging(sampler=samplers[trial.number])
         return blobs.trainer(sampled.tagger(), config, blobs.epochs(1), listeners=[Plans()])
 
-    st.tune(trainer_for, blobs.frame_of(spark, sampled.sequences(250)), 0.2, trials=3)
+    frames = (blobs.frame_of(spark, sampled.sequences(rows)).coalesce(1) for rows in (200, 50))
+    st.tune(trainer_for, *frames, trials=3)
     assert steps[0] == (10, 50)
     assert steps[1][0] > 2 * steps[2][0]
     assert steps[1][1] == steps[2][1] == 50
