@@ -206,7 +206,9 @@ def collect_partition(rows: Any, index: int) -> list[Any]:
     gateway = rows.context._gateway
     wanted = gateway.new_array(gateway.jvm.int, 1)
     wanted[0] = index
-    return [row for batch in rows._jrdd.collectPartitions(wanted)[0] for row in pickle.loads(batch)]
+    # When Spark gives up on a stage, it ends every job that computes that stage's RDD.
+    own = rows._jrdd.union(rows.context._jsc.emptyRDD())
+    return [row for batch in own.collectPartitions(wanted)[0] for row in pickle.loads(batch)]
 
 
 def pinned_rdd(rows: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import sparktrain as st
+from sparktrain.spark import private_apis
 from sparktrain.spark.resident import scheduler, slots
 from tests.support import blobs, faults
 
@@ -191,3 +192,21 @@ def test_fits_that_each_get_one_of_two_slots_both_finish(spark, monkeypatch):
     for result in results:
         blobs.assert_same_weights(result.last_model, expected.last_model)
     assert len(launched) > 4
+
+
+def test_a_task_that_spark_gives_up_on_ends_no_other_job_of_its_launch(spark, tmp_path):
+    def run(index):
+        (tmp_path / f"began {index}").touch()
+        awaited = tmp_path / ("began 0" if index else "failed")
+        deadline = time.monotonic() + 30
+        while not awaited.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return 1 / (1 - index)
+
+    rows = private_apis.pinned_rdd(spark.sparkContext.parallelize([0, 1], 2).map(run))
+    with ThreadPoolExecutor(1) as thread:
+        survivor = thread.submit(private_apis.collect_partition, rows, 0)
+        with pytest.raises(Exception, match="ZeroDivisionError"):
+            private_apis.collect_partition(rows, 1)
+        (tmp_path / "failed").touch()
+        assert survivor.result() == [1]
