@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
+from typing import get_args
 
 from sparktrain.core.checks import name_of
 from sparktrain.core.log import log
@@ -21,7 +22,6 @@ from sparktrain.driver.stopping.conditions import (
     Limit,
     MaxEpochs,
     MaxLoss,
-    MaxRounds,
     MaxSteps,
     MaxTime,
     Patience,
@@ -42,8 +42,7 @@ _STEPS_BETWEEN_SNAPSHOTS = 2048
 _MOST_PIPELINED_ROUNDS = 256
 _REPORT_BYTES = 2**12  # About, for a worker and a round.
 # These fire at a score, at an epoch's end, at a known round, or where workers stop by themselves.
-_LIMITS = (MaxEpochs, MaxRounds, MaxSteps)
-_PREDICTABLE = (*_LIMITS, Patience, RelativePatience, TargetScore, InvalidLoss)
+_PREDICTABLE = (*get_args(Limit), Patience, RelativePatience, TargetScore, InvalidLoss)
 
 
 def schedule_at(

@@ -12,7 +12,6 @@ from torch.nn.functional import embedding_bag
 from torch.optim import Adagrad, Optimizer
 
 from sparktrain.core import private_apis
-from sparktrain.core.private_apis import has_step_hooks, sparse_entries
 
 
 def read_rows(table: Tensor, rows: Tensor) -> Tensor:
@@ -64,7 +63,7 @@ def _records(matrix: Tensor) -> np.ndarray:
 def step(optimizer: Optimizer) -> None:
     """`optimizer.step()`."""
     taken = {}
-    if type(optimizer) is Adagrad and not has_step_hooks(optimizer):
+    if type(optimizer) is Adagrad and not private_apis.has_step_hooks(optimizer):
         for group in optimizer.param_groups:
             for table in group["params"]:
                 if _has_row_gradient(table) and optimizer.state[table] and _is_default(group):
@@ -94,7 +93,7 @@ def _adagrad(
 ) -> None:
     state["step"] += 1
     rate = float(group["lr"]) / (1 + (state["step"].item() - 1) * group["lr_decay"])
-    indices, terms = sparse_entries(gradient)
+    indices, terms = private_apis.sparse_entries(gradient)
     rows, values = sum_rows(indices[0], terms)
     sums = read_rows(state["sum"], rows).add_(values.square())
     write_rows(state["sum"], rows, sums)
