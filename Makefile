@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST := .venv-oldest
 CONDA ?= micromamba
+SPARKS := 4.0 4.1 4.2
 
 # Spark takes its Python from PATH, and on a laptop should listen on loopback only.
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH" SPARK_LOCAL_IP=127.0.0.1
@@ -14,7 +15,7 @@ RUN_TESTS = set -o pipefail; $(RUN) pytest -q -m 'not spark and $(1)' 2>&1 \
 	| { $(RUN) pytest -m 'spark and $(1)' </dev/null; status=$$?; cat; exit $$status; }
 
 .PHONY: demo test test-long test-quick test-cluster test-gpu test-image test-kubernetes \
-	test-oldest image lint wheel-check bench bench-all java
+	test-sparks test-oldest image lint wheel-check bench bench-all java
 
 demo: java $(VENV)/.demo
 	$(RUN) spark-submit --master 'local[2]' --conf spark.log.level=ERROR \
@@ -43,6 +44,13 @@ test-kubernetes: java image $(VENV)/.dev
 
 test-gpu: java $(VENV)/.dev
 	$(RUN) pytest -rs tests/spark/test_gpu.py
+
+test-sparks: $(SPARKS:%=test-spark-%)
+
+test-spark-%: export PYTHONPATH = $(abspath $(VENV))/spark-$*
+test-spark-%: export SPARK_HOME = $(PYTHONPATH)/pyspark
+test-spark-%: java $(VENV)/spark-%/.installed
+	$(call RUN_TESTS,not long and not cluster)
 
 test-oldest: VENV = $(OLDEST)
 test-oldest: java $(OLDEST)/.oldest
@@ -109,6 +117,12 @@ java:
 	$*/bin/python $(INSTALL) -c constraints.txt -e '.[dev]'
 	$*/bin/python $(INSTALL) -c constraints.txt --no-deps --upgrade --target $*/pyspark-client \
 		pyspark-client
+	touch $@
+
+# Another PySpark, in a folder that goes before the environment's own on the path.
+.PRECIOUS: $(VENV)/spark-%/.installed
+$(VENV)/spark-%/.installed: | $(VENV)/.dev
+	$(VENV)/bin/python $(INSTALL) --upgrade --target $(@D) 'pyspark==$*.*'
 	touch $@
 
 # conda-forge has a CPU build of this torch, where PyPI's brings several GB of CUDA libraries.

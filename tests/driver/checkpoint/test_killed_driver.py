@@ -58,7 +58,7 @@ def die_at(moment, directory):
 def killed(tmp_path_factory):
     directory = tmp_path_factory.mktemp("killed")
     root = Path(__file__).parents[3]
-    environment = {**os.environ, "PYTHONPATH": f"{root / 'src'}:{root}", "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(root), "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, __file__, directory], env=environment, check=True, timeout=120)
     return directory
 

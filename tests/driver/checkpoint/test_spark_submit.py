@@ -48,7 +48,7 @@ def test_a_killed_driver_resumes_to_the_same_weights(spark, tmp_path):
     root = Path(__file__).parents[3]
     killed = subprocess.run(
         [*command, tmp_path / "program.py", tmp_path / "run"],
-        env=sessions.submit_environment() | {"PYTHONPATH": f"{root / 'src'}:{root}"},
+        env=sessions.submit_environment() | {"PYTHONPATH": str(root)},
         cwd=tmp_path,
         timeout=240,
     )
