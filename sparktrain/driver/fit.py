@@ -149,7 +149,7 @@ class Fit:
                     method := data_checks.method_to_reload_with(draw, combined(engine.shards))
                 ) is None:
                     break
-                log.info("loading the rows again, to draw the validation fraction another way")
+                log.debug("loading the rows again, to draw the validation fraction another way")
                 engine.close()
                 draw.method = method
                 engine = launcher.launch()

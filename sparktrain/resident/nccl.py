@@ -29,7 +29,7 @@ class NcclChoice:
         backend = f"{other}, and not NCCL, because {obstacle}" if obstacle else "NCCL"
         if is_choice and backend != self._logged_backend:
             self._logged_backend = backend
-            log.info("the workers exchange through %s", backend)
+            log.debug("the workers exchange through %s", backend)
         group.join(uses_nccl)
 
     def give_up(self, error: Exception, is_persistent: bool) -> bool:

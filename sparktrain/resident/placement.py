@@ -89,7 +89,7 @@ class Placement:
         leaving = [task for task in self._tasks if (task.draining_since or math.inf) <= latest]
         for task in leaving:
             task.is_lost = True
-            log.info("%s moves, because its executor is being decommissioned", task)
+            log.debug("%s moves, because its executor is being decommissioned", task)
         if leaving:
             raise Drained
 
@@ -170,7 +170,7 @@ class Placement:
         try:
             new, loaded = self._start_tasks(moving, min(slots, len(moving)), _FREED_SECONDS)
         except (TaskLost, CannotStart) as error:
-            log.info("the workers %s stay where they are: %s", moving, error)
+            log.debug("the workers %s stay where they are: %s", moving, error)
             self._failed_moves += 1
             if self._failed_moves > self._cluster.max_retries:
                 self._stop_spreading("several moves in a row have failed")

@@ -30,7 +30,7 @@ class DriverServer:
         self._listener = Listener(bind, ports, self.credentials, self._greet)
         self.address = (host, self._listener.port)
         if ports[0] not in (0, self._listener.port):
-            log.info("port %d is taken, so workers call port %d", ports[0], self._listener.port)
+            log.debug("port %d is taken, so workers call port %d", ports[0], self._listener.port)
 
     def _greet(self, channel: Channel) -> None:
         connection = Connection(channel)

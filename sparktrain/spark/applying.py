@@ -161,10 +161,10 @@ def score_frame(frame: DataFrame, spec: WorkerSpec, broadcast: Broadcast) -> Sco
         scan = scan_of(frame, spec.plan.columns)
         if not (count := len(scan.partitions)):
             return None
-        log.info("workers read the Parquet files directly")
+        log.debug("workers read the Parquet files directly")
         return _scores(frame.sparkSession.range(count, numPartitions=count), broadcast, scan)
     except Unreadable as reason:
-        log.info("Spark reads the rows, because %s", reason)
+        log.debug("Spark reads the rows, because %s", reason)
     return _scores(Columns(frame).select(spec.plan.packed_columns), broadcast, None)
 
 

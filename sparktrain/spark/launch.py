@@ -136,8 +136,7 @@ class SparkLauncher:
                 if cluster.engine == "resident":
                     raise
                 self._obstacle = error.reason
-        if cluster.engine == "auto":
-            log.info("using the jobs engine, because %s", self._obstacle)
+                log.warning("using the slower jobs engine, because %s", error.reason)
         rows = RowCache(self._tables, self._spec, self._broadcast, cluster)
         with _closed_on_error(rows):
             slots = gang.slots(self._spark, cluster) if workers > 1 else 1

@@ -43,7 +43,7 @@ def probe(tables: SplitFrames, broadcast: Broadcast, most_rows: int, timeout: fl
     job = AsyncJob(tables.spark, "try a batch", answers.collect)
     if not job.wait(_PATIENCE_SECONDS):
         job.cancel()
-        log.info("the first rows are slow to come, so the model is tried on them while loading")
+        log.debug("the first rows are slow to come, so the model is tried on them while loading")
         return None
     rows = next(tasks.opened(job.result()), 0)
     if isinstance(rows, failure.Failure):

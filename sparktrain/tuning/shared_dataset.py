@@ -78,7 +78,7 @@ class SharedDataset:
         if load is None or load.engine is None:
             load = self._open(fit_config, spec, cluster)
         elif difference := _difference(load, spec.plan, cluster):
-            log.info("loading the rows again, because this trial has %s", difference)
+            log.debug("loading the rows again, because this trial has %s", difference)
             load = self._open(fit_config, spec, cluster)
         try:
             yield self, load.draw

@@ -53,7 +53,7 @@ class Nccl:
 def test_the_backend_is_named_and_the_fit_outlives_it(
     tmp_path, monkeypatch, caplog, gpu, fails, backend, aborts
 ):
-    caplog.set_level(logging.INFO, "sparktrain")
+    caplog.set_level(logging.DEBUG, "sparktrain")
     monkeypatch.setattr(task._Commands, "describe", lambda _: ("127.0.0.1", f"GPU-{gpu()}"))
     monkeypatch.setattr(
         private_apis, "nccl_group", lambda store, rank, *_: Nccl(store, rank, tmp_path, fails)

@@ -104,7 +104,7 @@ def test_a_fit_after_a_device_side_assert_gets_working_processes(spark):
 
 
 def test_by_default_each_gpu_gets_a_worker_and_two_use_nccl(spark, caplog):
-    caplog.set_level(logging.INFO, "sparktrain")
+    caplog.set_level(logging.DEBUG, "sparktrain")
     result = fit(spark, blobs.model(), blobs.config(batch_size=2), workers=None)
     assert result.run.workers == min(GPUS, 2)
     assert "on cuda:0" in caplog.text

@@ -177,7 +177,7 @@ def test_a_flipped_bit_that_only_hadoops_checksums_show_is_an_error(spark, tmp_p
     rows.write.options(**options).parquet(str(tmp_path), "overwrite")
     frame = spark.read.parquet(str(tmp_path))
     config = config_of(features=["x"], labels="y", loss=nn.L1Loss(), batch_size=5000)
-    with caplog.at_level("INFO", "sparktrain"):
+    with caplog.at_level("DEBUG", "sparktrain"):
         assert st.evaluate(nn.Identity(), frame, config) == {"loss": 0}
     assert caplog.messages == ["workers read the Parquet files directly"]
     parquet_files.flip(*tmp_path.glob("*.parquet"), 20_000)

@@ -66,7 +66,7 @@ def test_a_trial_that_reads_other_columns_has_the_same_validation_rows(
         monkeypatch.setattr("sparktrain.data.split._SMALL_BYTES", 0)
     heard = [faults.Events(), faults.Events()]
     frame = spark.range(2000).selectExpr("id", "sin(id) AS a", "struct(cos(id) AS b) AS s")
-    with caplog.at_level(logging.INFO, "sparktrain"):
+    with caplog.at_level(logging.DEBUG, "sparktrain"):
         tuned = st.tune(trainer_for, frame, 0.5, trials=2, pruner=UNPRUNED)
     first, second = (sorted(row for batch in h.records for row in batch) for h in heard)
     assert 900 < len(first) < 1100

@@ -52,7 +52,7 @@ class RowCache:
         if is_cached or not self._tables.plan.shuffle:
             return
         if not all(map(ShardSummary.repeats, self._summaries(), self.shards)):
-            log.info("the rows come in another order each time, so each job sorts them too")
+            log.debug("the rows come in another order each time, so each job sorts them too")
             self.blocks = self._packed(self._tables.partitioned(workers, by_values=True))
             self.shards = self._summaries()
 

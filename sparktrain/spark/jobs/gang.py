@@ -56,7 +56,7 @@ class Gang:
                 account.began = began
             except NoSlots as error:
                 # Spark tells neither how many slots other jobs hold, nor, on Connect, of GPUs.
-                log.info("%s, so fewer tasks take over the workers", error)
+                log.debug("%s, so fewer tasks take over the workers", error)
                 self._resize(self._size // 2)
                 continue
             except JobFailed as error:

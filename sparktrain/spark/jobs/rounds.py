@@ -64,7 +64,7 @@ class RoundEngine:
 
     def _prepare_for(self, averager: StateAverager) -> None:
         if _changed_beyond_skeleton(self._worker.replica.model, changed := changed_names(averager)):
-            log.info("training changes frozen parameters or attributes, so the driver needs them")
+            log.debug("training changes frozen parameters or attributes, so the driver needs them")
             self._start_replica(self._snapshot, changed)
 
     def _warn_of_a_small_heap(self) -> None:

@@ -43,7 +43,7 @@ def loaded(spark: SparkSession, load: Callable[[], Engine]) -> Engine:
                 "as it does after losing an executor. Before Spark 4.2 its shuffle may then lose "
                 "or double rows. Write the DataFrame to a table, and fit on that."
             )
-        log.info("loading the rows again, because Spark may have computed some twice meanwhile")
+        log.debug("loading the rows again, because Spark may have computed some twice meanwhile")
 
 
 def _has_gap(shards: Sequence[ShardSummary]) -> bool:

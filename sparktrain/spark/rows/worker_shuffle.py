@@ -164,16 +164,16 @@ def fastest_source(
 ) -> SparkSource:
     """Logs the choice, and its reason. `failed` is what ended a direct read of these tables."""
     if reason := _need_for_spark_shuffle(tables):
-        log.info("Spark reads and shuffles the rows, because %s", reason)
+        log.debug("Spark reads and shuffles the rows, because %s", reason)
         return ShuffledSource(tables, workers)
     scans = failed or tables.scans
     if not isinstance(scans, Unreadable):
-        log.info("workers read the Parquet files directly")
+        log.debug("workers read the Parquet files directly")
         return DirectSource(tables, workers, scans)
     if reason := _gain_from_spark_shuffle(tables, workers):
-        log.info("Spark reads and shuffles the rows, because %s, and %s", scans, reason)
+        log.debug("Spark reads and shuffles the rows, because %s, and %s", scans, reason)
         return ShuffledSource(tables, workers)
-    log.info("Spark reads the rows and workers shuffle them, because %s", scans)
+    log.debug("Spark reads the rows and workers shuffle them, because %s", scans)
     return PackedSource(tables, workers)
 
 
@@ -185,7 +185,7 @@ def safer_source(
         return fastest_source(tables, workers, error)
     if isinstance(source, PackedSource) and isinstance(error, TaskLost):
         # In a stage of its own, Spark retries the query and reports its errors as the query's.
-        log.info("Spark reads and shuffles the rows, because of an error: %s", error)
+        log.debug("Spark reads and shuffles the rows, because of an error: %s", error)
         return ShuffledSource(tables, workers)
     return None
 

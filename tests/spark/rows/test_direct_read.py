@@ -226,7 +226,7 @@ def stored(spark, folder, sizes, seed=0):
 
 def fitted(caplog, way, frame, validation=None, workers=2):
     caplog.clear()
-    with caplog.at_level(logging.INFO, "sparktrain"):
+    with caplog.at_level(logging.DEBUG, "sparktrain"):
         trainer = blobs.trainer(None, CONFIG, blobs.epochs(1), "resident", workers)
         result = trainer.fit(frame, validation)
     ways = [m.partition(",")[0] for m in caplog.messages if m.startswith((DIRECT, "Spark reads"))]
@@ -286,7 +286,7 @@ def test_a_doubtful_file_sends_a_fit_and_evaluate_back_to_spark(spark, tmp_path,
     table = pq.read_table(tmp_path)
     features = torch.tensor(np.stack([table[name].to_numpy() for name in FEATURES], axis=1))
     expected = CONFIG.loss(model(features), torch.tensor(table["y"].to_numpy())).item()
-    with caplog.at_level(logging.INFO, "sparktrain"):
+    with caplog.at_level(logging.DEBUG, "sparktrain"):
         assert st.evaluate(model, frame, CONFIG)["loss"] == pytest.approx(expected, rel=1e-5)
     assert caplog.messages == [DIRECT]
     last = pq.read_table(tmp_path / "1.parquet")
@@ -314,7 +314,7 @@ def fit_with_fault(spark, caplog, fault, words):
         f"if(id = 49999, length(string({fault})), 0) AS y",
     )
     trainer = blobs.trainer(None, CONFIG, cluster={"exchange_timeout": 3})
-    with caplog.at_level(logging.INFO, "sparktrain"), pytest.raises(st.TrainingError, match=words):
+    with caplog.at_level(logging.DEBUG, "sparktrain"), pytest.raises(st.TrainingError, match=words):
         trainer.fit(frame)
     assert PACKED in caplog.text
     assert not trainer.result.history

@@ -69,7 +69,7 @@ def unchecked_shuffles(spark, sessions):
 @pytest.mark.usefixtures("unchecked_shuffles")
 def test_each_row_trains_once(spark, tmp_path, caplog):
     # In two slots, the third worker's rows are read after the loss.
-    with caplog.at_level(logging.INFO, "sparktrain"):
+    with caplog.at_level(logging.DEBUG, "sparktrain"):
         assert times_trained(spark, tmp_path / "lost", "jobs") == [1] * ROWS
     assert "computed some twice" in caplog.text
 
