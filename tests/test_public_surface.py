@@ -66,6 +66,14 @@ def signature_of(function):
     return str(inspect.Signature(parameters))
 
 
+def is_the_classifiers(thing, member):
+    """The reference gives a method that fitted stages share once, under the classifier's model."""
+    name = re.sub("Regression|Ranking", "Classification", thing.__name__)
+    twin = getattr(sparktrain.ml, name, thing)
+    method = inspect.getattr_static(thing, member)
+    return twin is not thing and inspect.getattr_static(twin, member, None) is method
+
+
 def signatures_of(name, thing):
     """Of a function, or of a class and its methods, apart from those that pyspark.ml lays down."""
     name = name.removeprefix("st.")
@@ -75,7 +83,7 @@ def signatures_of(name, thing):
         return
     yield name + signature_of(thing)
     for member, method in inspect.getmembers(thing, inspect.isroutine):
-        if member in inspect.signature(thing).parameters:
+        if member in inspect.signature(thing).parameters or is_the_classifiers(thing, member):
             continue
         is_sparks = issubclass(thing, Params) and re.match("[gs]et|copy|read|write", member)
         is_hook = member.startswith("on_") and thing.__bases__ != (object,)

@@ -128,7 +128,7 @@ class TrainingConfig:
             `{"encoder.*": {"lr": 1e-5}}`. The first match wins.
         schedule: `(optimizer, run) -> LRScheduler`, or a dict of these with `optimizer`'s keys.
         schedule_every: "iteration" or "epoch".
-        shuffle: False keeps the input's order, row i going to worker i mod n.
+        shuffle: False keeps the input's order, row i going to worker i mod n. That loads slower.
         seed: Seeds the shuffle, the validation split and the workers' random generators.
         clip_norm: The largest norm of the whole gradient, penalties included.
         precision: None, or "bf16" or "fp16" for autocast. "fp16" also scales the loss.
@@ -139,6 +139,7 @@ class TrainingConfig:
             optimizers' steps. It may return a dict with "loss" and other scalars.
         validation_step: `(model, batch) -> dict`, called on the workers in eval mode. A value is
             one number a row, a scalar, or an `st.Mean`. Each key is reported, and may be the score.
+            A row's number gets the row's weight, and a key replaces the metric of its name.
         sampler: Batches rows by group, by length or by class: a `GroupSampler`, a `LengthSampler`
             or a `BalancedSampler`.
 
@@ -217,6 +218,11 @@ class TrainingConfig:
 
         Pass the same module to the trainer. Other hooks are not called, so a module is refused
         if it has one that could change what is trained or scored.
+
+        A logged torchmetrics metric is computed over all workers. There may be one scheduler, with
+        a frequency of 1; under manual optimization, give it as `schedule=`. `self.trainer` has the
+        epoch, the step, the rank and the world size, and in `configure_optimizers` also
+        `estimated_stepping_batches` and `max_epochs`.
 
         Args:
             monitor: What `validation_step` logs as the score "loss". By default "val_loss", or

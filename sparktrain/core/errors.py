@@ -17,7 +17,10 @@ class ConfigError(SparkTrainError, ValueError):
 
 
 class DataError(SparkTrainError, ValueError):
-    """A column is missing, or holds values that the model or the loss cannot take."""
+    """A column is missing, or holds values that the model or the loss cannot take.
+
+    An error in `forward` about shapes or types is both this and a `TrainingError`.
+    """
 
 
 class TrainingError(SparkTrainError):

@@ -22,7 +22,7 @@ class GroupSampler(Sampler):
 
     `batch_size` is the most rows of a batch, but a larger group goes whole, up to a million rows. A
     validation fraction holds out whole groups. `Batch.groups` numbers a batch's groups, and a loss
-    with a parameter called `groups` gets that tensor.
+    with a parameter called `groups` gets that tensor. `predict` does not keep groups together.
     """
 
 
@@ -30,9 +30,13 @@ class GroupSampler(Sampler):
 class LengthSampler(Sampler):
     """Batches rows of like length, so that under a tenth of an epoch is padding.
 
+    For that, some batches are smaller. They are new in each epoch. `evaluate` and `predict` batch
+    by length too, and predictions stay with their rows.
+
     Args:
         column: An integer column of lengths, or an array column.
-        max_tokens: The limit on a batch's rows times its longest, in place of `batch_size`.
+        max_tokens: The limit on a batch's rows times its longest, in place of `batch_size`. A
+            longer row is an error.
     """
 
     max_tokens: int | None = None

@@ -51,6 +51,8 @@ class Method(StrEnum):
 class Split:
     """Which rows of a DataFrame validate. Give at most one of `group`, `time` and `copies`.
 
+    A split by group or time costs one more Spark job.
+
     Args:
         fraction: The share of the rows to hold out, as nearly as whole groups or times allow.
         group: A column, such as a user's id. Random groups are held out whole.
@@ -58,7 +60,7 @@ class Split:
             instant is on both sides.
         copies: "together" keeps rows with equal features on one side. "apart" holds out the
             fraction of each row's copies. By default copies stay together, unless equal features
-            also occur with other labels, or one row's copies would fill much of a side.
+            also occur with other labels, or one row's copies would fill over a fifth of a side.
 
     Example:
         >>> df = spark.range(400).selectExpr("id % 20 AS user", "sin(id) AS x", "2 * sin(id) AS y")

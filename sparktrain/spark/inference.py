@@ -55,6 +55,9 @@ def predict(
 ) -> DataFrame:
     """Add the model's raw output to each row, lazily. Works on a streaming DataFrame too.
 
+    The other columns are kept. Before Spark 4.1 they pass through Python, so select first what you
+    need. A GPU is freed of the model after three idle seconds.
+
     Args:
         config: Supplies the features, masks, `collate` and precision, a `LengthSampler` if the
             table has its column, and for `loss_col` the loss.

@@ -105,6 +105,8 @@ class EarlyStoppingTrainer:
     ) -> EarlyStoppingResult:
         """Train, and return the best model.
 
+        A few rows go through the model and the loss first, so a wrong shape or type fails early.
+
         Args:
             df: The training rows.
             validation: A DataFrame, a fraction of `df`, an `st.Split` of it, or the name of one of
@@ -112,9 +114,12 @@ class EarlyStoppingTrainer:
             continue_from: An earlier result, whose weights, counters, schedule and optimizer
                 state this fit takes over. Without `validation`, its fraction, split or column
                 is used again. So is this trainer's last DataFrame, if the score needs one.
+                With another score, or other rows for it, the best model is chosen afresh. With
+                another optimizer or other trainable parameters, the optimizer's state is new.
             warm_start: An earlier result, or its `checkpoint_dir`. This is a new fit, from that
                 one's best weights and its optimizer's state. An embedding may have gained rows
-                at its end. The same fraction or split keeps the same rows held out.
+                at its end, and a layer over the same ids as many. Only those rows come from the
+                trainer's model. The same fraction or split keeps the same rows held out.
 
         Raises:
             ConfigError: A setting is wrong.

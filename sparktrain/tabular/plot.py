@@ -33,6 +33,10 @@ def plot_contributions(
     """A waterfall from the baseline to one row's raw prediction, by its map of `contributions`.
 
     With `row`, a Spark Row, a pandas Series or a dict, each column shows its value.
+
+    The baseline is a row of training's medians and commonest categories. The raw prediction is the
+    log odds of two classes, the predicted class's log-probability among more, the logarithm of a
+    Poisson, gamma or Tweedie prediction, or else the prediction. Several labels have a map each.
     """
     _check("contributions", contributions, top)
     shares = dict(contributions)

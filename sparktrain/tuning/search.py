@@ -84,7 +84,7 @@ def tune(
         trials: How many finished trials the study should have, with those of earlier calls.
         sampler: Any of Optuna's. None is the study's own, or else a seeded `TPESampler`.
         pruner: Any of Optuna's. None is the study's own, or else a `MedianPruner` that begins
-            after three complete trials.
+            after three complete trials. It stops one whose best score is below their median.
         study: One in a storage lets a search that was killed go on.
         progress: As for `EarlyStoppingTrainer`, over the trials.
 

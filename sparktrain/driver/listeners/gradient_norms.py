@@ -32,7 +32,8 @@ class GradientNorms(NamedTuple):
 class GradientNormListener(TrainingListener, EarlyStoppingListener):
     """Emits each worker's `GradientNorms` into `progress.records` every `frequency` iterations.
 
-    With `report`, the driver logs the extremes of each round that has some.
+    With `report`, the driver logs the extremes of each round that has some. It copies the
+    parameters and the gradients at every step.
     """
 
     def __init__(self, frequency: int = 100, report: bool = True) -> None:

@@ -119,7 +119,7 @@ class _Tracker(EarlyStoppingListener):
 class TensorBoardListener(_Tracker):
     """Writes the loss, score, metrics, learning rates, timings and gradient norms, by round.
 
-    If writing fails, training goes on with a warning.
+    Give each run a directory of its own. If writing fails, training goes on with a warning.
     """
 
     _title = "TensorBoard"
@@ -160,7 +160,11 @@ class MLflowListener(_Tracker):
 
     It uses the active run. Without one it starts a run, named `run_name`, and ends it with the
     fit. `run_id` is that of the latest fit, or None if no run could be started. If logging fails,
-    training goes on with a warning.
+    training goes on with a warning, and the latest 100,000 values are kept for a later try. For a
+    slow server, raise `MLFLOW_HTTP_REQUEST_TIMEOUT` from its 5 seconds here.
+
+    Without a tracking URI, MLflow writes to `mlflow.db` in the working directory, or to `./mlruns`
+    if that already has runs.
     """
 
     _title = "MLflow"

@@ -18,6 +18,20 @@ _INTERVALS = ("every_epochs", "every_rounds", "every_steps")
 class EarlyStoppingConfig:
     """What is scored, how often, and when a fit stops.
 
+    Metrics read the outputs as logits, unless the model ends in a sigmoid or a softmax, or the loss
+    takes probabilities. "auc" and "auprc" are exact up to 65,536 distinct outputs, and binned
+    beyond that. "perplexity" is the exponential of the plain cross-entropy, without the loss's
+    smoothing or class weights. For a causal language model, metrics follow the loss in comparing
+    each output with the next token.
+
+    The rank metrics look at the true class's place among the outputs, for any k below their number.
+    With a `GroupSampler` and one output a row, they rank each group's rows by graded labels, and
+    average over the groups with a label above 0. NDCG is scikit-learn's. Equal outputs share their
+    ranks, so a constant model scores by chance.
+
+    A torchmetrics metric takes no row weights, and may keep 128 MiB of state. Its retrieval metrics
+    get the groups. The executors need that library too.
+
     Args:
         conditions: Functions of the history. The first that returns True ends the fit.
         score: A metric's name ("head/name" for one of several outputs), the name of a scalar that

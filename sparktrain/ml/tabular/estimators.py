@@ -78,7 +78,11 @@ class TabularClassifier(
     """Learns a column of text, booleans or numbers as classes, from the table's other columns.
 
     Keywords are Params, which `explainParams()` lists. Text, numbers, dates, vectors and nulls
-    need no stage before it.
+    need no stage before it. Bins and categories come from the training rows, or from a sample if a
+    column has very many values. A Param can name a struct's field, as "address.zip".
+
+    Of two classes the second is the positive one, which the metrics' `positive_class` names. With
+    another `score` than the loss, the probabilities are calibrated on the validation rows.
 
     Example:
         >>> from sparktrain.ml import TabularClassifier
@@ -124,7 +128,13 @@ class TabularRegressor(
     """Learns one or more columns of numbers, in any unit, from the table's other columns.
 
     Keywords are Params, which `explainParams()` lists. Text, numbers, dates, vectors and nulls
-    need no stage before it. The `objective` chooses between a mean, a rate and quantiles.
+    need no stage before it. The `objective` chooses between a mean, a rate and quantiles, and the
+    score and the metrics follow it.
+
+    "absolute_error" predicts the median, and "huber" a value between that and the mean. "poisson"
+    and "tweedie" take labels of 0 or more, and "gamma" those above 0; all three may have an
+    exposure, which must be above 0. "quantile" fills `quantilesCol`, and `predictionCol` gets the
+    one nearest 0.5. If no training label is negative, no quantile, median or Huber prediction is.
     """
 
     _model_type = TabularRegressionModel
@@ -136,7 +146,8 @@ class TabularRegressor(
 class TabularRanker(TabularEstimator, TabularRankingParams, Estimator[TabularRankingModel]):
     """Learns to order the rows of each group, as a query's results, by a relevance of 0 or more.
 
-    Keywords are Params, which `explainParams()` lists. Validation holds out whole groups.
+    Keywords are Params, which `explainParams()` lists. Validation holds out whole groups. The
+    metrics are ndcg@10, map@10 and mrr.
     """
 
     _model_type = TabularRankingModel

@@ -116,7 +116,10 @@ class TabularModel(FittedStage, TabularParams):
 
     @keeping_interrupts()
     def permutationImportance(self, df: DataFrame) -> dict[str, float]:
-        """How much the loss, or else the RMSE, rises when one column's values are shuffled."""
+        """How much the loss, or else the RMSE, rises when one column's values are shuffled.
+
+        Give it a sample of held-out rows.
+        """
         check_frame("df", df)
         # Rows swap values within a batch, so a sorted table would show too little.
         draw = f"{PREFIX}draw"
