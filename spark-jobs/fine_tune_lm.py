@@ -138,6 +138,7 @@ def main() -> None:
     add("--rate", type=float, default=3e-3, help="the first learning rate (default: 3e-3)")
     add("--workers", type=int, help="training workers (default: the free task slots)")
     args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
 
     with SparkSession.builder.appName("fine-tune a language model").getOrCreate() as spark:
         spark.sparkContext.setLogLevel("ERROR")

@@ -51,23 +51,33 @@ def top_k(
     return best, rows.masked_fill(best == -torch.inf, padding_idx)
 
 
-def top_k_metrics(rows: Tensor, relevant: Tensor, *, padding_idx: int) -> dict[str, Mean]:
+def top_k_metrics(
+    rows: Tensor, relevant: Tensor, mask: Tensor | None, *, padding_idx: int
+) -> dict[str, Mean]:
     """ndcg@k, recall@k and map@k over the queries with a relevant item, for a `validation_step`.
 
     Args:
         rows: Each query's `k` items, the best first, as `top_k` returns them.
-        relevant: The rows that each should have found, padded with `padding_idx`. A vocabulary
-            gives that row to unknown ids too, so build it from the validation rows as well.
+        relevant: The rows that each should have found. `padding_idx` stands for an id that the
+            vocabulary lacks, which counts and is never found.
+        mask: False where `relevant` is only padded, as in `batch.mask_for(None)`. None if nowhere.
 
     Example:
-        >>> found = st.top_k_metrics(torch.tensor([[3, 2]]), torch.tensor([[2, 7]]), padding_idx=0)
+        >>> rows, relevant = torch.tensor([[3, 2]]), torch.tensor([[2, 0]])
+        >>> found = st.top_k_metrics(rows, relevant, None, padding_idx=0)
         >>> list(found), found["recall@2"].total
         (['ndcg@2', 'recall@2', 'map@2'], tensor([0.5000], dtype=torch.float64))
     """
-    relevant = _by_query("relevant", relevant, rows).sort(dim=1).values
+    relevant = _by_query("relevant", relevant, rows)
+    is_unknown = relevant == padding_idx
+    if mask is not None:
+        is_real = _by_query("mask", mask, rows).bool()
+        is_unknown &= is_real
+        relevant = relevant.where(is_real, padding_idx)
+    relevant = relevant.sort(dim=1).values
     is_first = torch.ones_like(relevant, dtype=torch.bool)
     is_first[:, 1:] = relevant[:, 1:] != relevant[:, :-1]
-    counts = (is_first & (relevant != padding_idx)).sum(dim=1)
+    counts = (is_first & (relevant != padding_idx)).sum(dim=1) + is_unknown.sum(dim=1)
     hits = ((rows[:, :, None] == relevant[:, None]).any(dim=2) & (rows != padding_idx)).double()
     k = rows.shape[1]
     ranks = torch.arange(1, k + 1, dtype=torch.float64, device=rows.device)

@@ -37,7 +37,7 @@ def test_places_without_an_item_get_the_padding():
     assert scores.tolist() == [[3, 1, *[-np.inf] * 3]]
     nothing = torch.zeros(1, 0, dtype=torch.int32)
     assert st.top_k(torch.ones(1, 1), items, 1, padding_idx=0, exclude=nothing)[1].item() == 3
-    assert not st.top_k_metrics(rows, nothing, padding_idx=0)["ndcg@5"].count.any()
+    assert not st.top_k_metrics(rows, nothing, None, padding_idx=0)["ndcg@5"].count.any()
 
 
 @pytest.mark.parametrize("k", [4, 11])
@@ -46,7 +46,8 @@ def test_the_metrics_of_the_top_are_scikit_learns_over_all_items(k):
     queries, items = torch.randn(30, 4), torch.randn(12, 4)
     # With repeats, and queries for which nothing is relevant.
     relevant = torch.randint(12, (30, 7)) * (torch.arange(30)[:, None] % 8 > torch.arange(7))
-    found = st.top_k_metrics(st.top_k(queries, items, k, padding_idx=0)[1], relevant, padding_idx=0)
+    rows = st.top_k(queries, items, k, padding_idx=0)[1]
+    found = st.top_k_metrics(rows, relevant, relevant > 0, padding_idx=0)
     means = {name: float(mean.total.sum() / mean.count.sum()) for name, mean in found.items()}
     flags = torch.zeros(30, 12).scatter(1, relevant, 1)[:, 1:].numpy()
     flags, outputs = flags[flags.any(1)], (queries @ items[1:].T).numpy()[flags.any(1)]
@@ -56,6 +57,22 @@ def test_the_metrics_of_the_top_are_scikit_learns_over_all_items(k):
     if k == 11:
         expected = sk.average_precision_score(flags, outputs, average="samples")
         assert means["map@11"] == pytest.approx(expected)
+
+
+def test_relevant_ids_that_the_vocabulary_lacks_count_as_missed():
+    ids = st.Vocabulary(["up", "jaws", "heat"])
+    liked = [["up", "alien", "rocky"], ["alien"], ["jaws"]]
+    table = pa.table({"x": [1, 1, 1], "y": [ids.rows(each).tolist() for each in liked]})
+
+    def scores(model, batch):
+        rows = torch.tensor([[1, 2]]).expand(len(batch), 2)
+        return st.top_k_metrics(rows, batch.labels, batch.mask_for(None), padding_idx=0)
+
+    options = {"loss": lambda output, labels: output.mean(), "validation_step": scores}
+    config = blobs.config(labels=st.Input("y", pad=0), **options)
+    stopping = st.EarlyStoppingConfig([st.MaxEpochs(1)], score="recall@2")
+    result = simulate(Rated(ids), config, stopping, table, table)
+    assert result.best_score == pytest.approx((1 / 3 + 0 + 1) / 3)
 
 
 def test_ids_and_rows_are_each_others_reverse():
