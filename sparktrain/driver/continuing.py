@@ -12,7 +12,7 @@ from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.plan import schedule_at
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
-from sparktrain.driver.warm_start import WarmStart
+from sparktrain.driver.warm_start import WarmStart, argument_of
 from sparktrain.model.copying.skeleton import from_state_dict, held_weights
 from sparktrain.model.loss.loss_parameters import is_of_loss
 from sparktrain.model.trained import is_from_a_fit
@@ -37,12 +37,11 @@ def check_unedited(model: nn.Module, earlier: EarlyStoppingResult | WarmStart) -
         if first is not None and not is_derived:
             is_derived = any(_has_changes_of(ours, tensor, first) for tensor in known)
     if edited and is_derived:
-        argument = "warm_start" if isinstance(earlier, WarmStart) else "continue_from"
         raise ConfigError(
             f"the trainer's model is a trained one in which {checks.some_of(edited)} differ from "
-            f"{argument}'s, so those values would be lost: continue_from and warm_start bring "
-            "their own weights. To train this model as it is, fit without either. To start from "
-            "the earlier fit's best weights, give warm_start= and a model that is built anew."
+            f"{argument_of(earlier)}'s, so those values would be lost: continue_from and "
+            "warm_start bring their own weights. To train this model as it is, fit without either. "
+            "For the earlier best weights, give warm_start= and a model that is built anew."
         )
 
 

@@ -141,7 +141,7 @@ class Fit:
 
     @contextmanager
     def _loaded_engine(self, launcher: Launcher, draw: Draw | None) -> Iterator[Engine]:
-        is_settled = draw is None or self._follow_earlier(draw)
+        is_settled = draw is None or validation_split.follow(draw, self._earlier, self._stored)
         engine = launcher.launch()
         try:
             while draw and not is_settled:
@@ -157,23 +157,13 @@ class Fit:
         finally:
             launcher.release(engine)
 
-    def _follow_earlier(self, draw: Draw) -> bool:
-        """Whether an earlier or a stored fit settles how the validation rows are drawn."""
-        earlier = self._earlier
-        follows_warm_start = isinstance(earlier, WarmStart) and validation_split.follow_warm_start(
-            draw, earlier.state.validation
-        )
-        return validation_split.follow(draw, self._state, self._stored) or follows_warm_start
-
     def _train(self, engine: Engine, draw: Draw | None, flag: str | None) -> Ending:
         fit_config = self._fit_config
         total = combined(engine.shards)
         validation_split.record(total.validation, draw, flag)
         data_checks.check_rows(total, self._spec.validates)
         data_checks.check_row_weights(total, self._spec.plan)
-        validation_split.check_continued(self._state, total)
-        if isinstance(self._earlier, WarmStart):
-            validation_split.check_warm_start(self._earlier.state, total)
+        validation_split.check_earlier(self._earlier, total)
         is_resumed = self._adopt_stored(engine, total)
         state = self._state
         if not is_resumed and (limit := _limit_met(fit_config, state)) is not None:

@@ -1,20 +1,19 @@
-"""Keeping the same rows held out when a fit resumes, continues or recovers."""
+"""Keeping the same rows held out when a fit resumes, recovers or builds on an earlier one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from sparktrain.core.errors import ConfigError, RowsChanged
-from sparktrain.core.log import log
 from sparktrain.data.split import Draw, Method, Split, key_column, methods_of
 from sparktrain.data.summary import ShardSummary, TableSummary, combined, union
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.state import FitState
-from sparktrain.driver.warm_start import Earlier, WarmStart
+from sparktrain.driver.warm_start import Earlier, WarmStart, argument_of
 from sparktrain.worker.spec import WorkerSpec
 
 _WAYS_OUT = (
     "Pass as validation= a DataFrame or a boolean column of rows that the model has not trained "
-    "on, or begin a new fit without continue_from."
+    "on, or begin a new fit without {}."
 )
 _POSITION_ADVICE = (
     "This run began in an older sparktrain, which split rows by their position, so it needs the "
@@ -22,10 +21,8 @@ _POSITION_ADVICE = (
 )
 
 
-def validation_of(earlier: EarlyStoppingResult | None) -> Split | str | None:
+def validation_of(earlier: EarlyStoppingResult) -> Split | str | None:
     """The split or the column that chose an earlier fit's validation rows."""
-    if not isinstance(earlier, EarlyStoppingResult):
-        return None
     rows = earlier._state.validation
     return rows.draw.split if rows.draw else rows.flag
 
@@ -40,52 +37,46 @@ def with_earlier_seed(spec: WorkerSpec, earlier: Earlier) -> WorkerSpec:
     return spec if seed is None else replace(spec, plan=replace(spec.plan, earlier_seed=seed))
 
 
-def follow(draw: Draw, origin: FitState, stored: FitState | None) -> bool:
-    """Draw as the continued fit did, or the stored one. False if there is neither."""
-    if origin.history and (earlier := origin.validation.draw):
-        if draw.split != earlier.split:
-            raise ConfigError(
-                f"continue_from held out {earlier.split}, so {draw.split} could validate on rows "
-                f"that it trained on. Leave validation= out to keep those rows. Or: {_WAYS_OUT}"
-            )
-        if _hashes_other_columns(draw, earlier):
-            raise ConfigError(
-                "a fraction is drawn from the values of the config's columns, and continue_from "
-                "read other columns or types, so this fit would validate on rows that it trained "
-                f"on. Split(group=) and Split(time=) do not depend on those columns. {_WAYS_OUT}"
-            )
-        draw.cut = earlier.cut
-    followed = stored or origin
-    return bool(stored or origin.history) and _take_method(draw, followed.validation.split)
+def _trained(earlier: Earlier) -> FitState | None:
+    if isinstance(earlier, WarmStart):
+        return earlier.state
+    return earlier._state if earlier and earlier._state.history else None
 
 
-def follow_warm_start(draw: Draw, rows: TableSummary) -> bool:
-    """Draw as that fit did, if this is the same split. Today's rows may all be new ones."""
-    earlier = rows.draw
-    if earlier is None and rows.split:
-        # Without its cut, a ranking would be made anew, in one task, however large the table.
-        is_repeatable = rows.split not in (Method.EXACT, Method.RANKED, Method.POSITION)
-        return is_repeatable and _take_method(draw, rows.split)
-    if earlier is None or draw.split != earlier.split or _hashes_other_columns(draw, earlier):
-        log.warning(
-            "warm_start held out %s, and this fit has another split or other columns. If the two "
-            "tables share rows, the score may be taken on some that the model has trained on.",
-            earlier.split if earlier else "no fraction",
-        )
-        return False
-    draw.cut = earlier.cut
-    return _take_method(draw, rows.split)
-
-
-def _hashes_other_columns(draw: Draw, earlier: Draw) -> bool:
-    return draw.columns != earlier.columns and not key_column(draw.split)
-
-
-def _take_method(draw: Draw, method: Method | None) -> bool:
+def follow(draw: Draw, earlier: Earlier, stored: FitState | None) -> bool:
+    """Draw as the stored fit did, or the earlier one. False if neither settles the method."""
+    if trained := _trained(earlier):
+        _take_cut(draw, trained.validation, argument_of(earlier))
+    followed = stored or trained
+    method = followed.validation.split if followed else None
     if method is None or method not in methods_of(draw.split):
         return False
     draw.method, draw.is_guess = method, False
     return True
+
+
+def _take_cut(draw: Draw, before: TableSummary, argument: str) -> None:
+    """Only the same draw is known to avoid the rows that were trained on, in any table."""
+    ways_out = _WAYS_OUT.format(argument)
+    if before.split is None:
+        raise ConfigError(
+            f"{argument} held out no fraction, so {draw.split} would validate on rows that it may "
+            f"have trained on. {ways_out}"
+        )
+    if before.draw is None:  # Release 2 stored none, so `check_earlier` compares the rows.
+        return
+    if draw.split != before.draw.split:
+        raise ConfigError(
+            f"{argument} held out {before.draw.split}, so {draw.split} could validate on rows that "
+            f"it trained on. Give the same split to keep those rows. Or: {ways_out}"
+        )
+    if draw.columns != before.draw.columns and not key_column(draw.split):
+        raise ConfigError(
+            f"a fraction is drawn from the values of the config's columns, and {argument} read "
+            "other columns or types, so this fit could validate on rows that it trained on. "
+            f"Split(group=) and Split(time=) do not depend on those columns. {ways_out}"
+        )
+    draw.cut = before.draw.cut
 
 
 def record(rows: TableSummary, draw: Draw | None, flag: str | None) -> None:
@@ -96,15 +87,17 @@ def record(rows: TableSummary, draw: Draw | None, flag: str | None) -> None:
         rows.draw = replace(draw, cut=rows.last_draw if draw.cut is None else draw.cut)
 
 
-def check_continued(origin: FitState, total: ShardSummary) -> None:
+def check_earlier(earlier: Earlier, total: ShardSummary) -> None:
     """Refuse to validate on rows that the earlier fit may have trained on."""
-    before, now = origin.validation, total.validation
-    if not origin.history or now.matches(before):
+    origin = _trained(earlier)
+    if origin is None or total.validation.matches(origin.validation):
         return
+    before, now = origin.validation, total.validation
     is_same_table = union(total.training, now).matches(union(origin.training, before))
     if not now.rows:
-        # Older versions' results know their method, but not their fraction.
-        if (before.split and not before.draw) or (before.flag and is_same_table):
+        # Release 2's checkpoints know their method, but not their fraction.
+        is_lost = (before.split and not before.draw) or (before.flag and is_same_table)
+        if is_lost and not isinstance(earlier, WarmStart):
             raise ConfigError(
                 "continue_from held out rows that this fit would train on. Pass the same "
                 "validation= as it had."
@@ -112,23 +105,10 @@ def check_continued(origin: FitState, total: ShardSummary) -> None:
         return
     follows_values = before.draw and before.split != Method.POSITION
     if is_same_table or now.matches(origin.training) or (now.draw and not follows_values):
+        argument = argument_of(earlier)
         raise ConfigError(
-            f"continue_from held out other rows ({before.rows:,}, against {now.rows:,} now), so "
-            f"this fit would validate on rows that it may have trained on. {_WAYS_OUT}"
-        )
-
-
-def check_warm_start(earlier: FitState, total: ShardSummary) -> None:
-    """Refuse validation rows that are known to include some that the earlier fit trained on."""
-    before, now = earlier.validation, total.validation
-    if not now.rows or now.matches(before):
-        return
-    is_same_table = union(total.training, now).matches(union(earlier.training, before))
-    if is_same_table or now.matches(earlier.training):
-        raise ConfigError(
-            f"warm_start held out other rows of this table ({before.rows:,}, against {now.rows:,} "
-            "now), so this fit would validate on rows that it may have trained on. Pass the same "
-            "validation= as it had, or a DataFrame of rows that the model has not trained on."
+            f"{argument} held out other rows ({before.rows:,}, against {now.rows:,} now), so this "
+            f"fit would validate on rows that it may have trained on. {_WAYS_OUT.format(argument)}"
         )
 
 

@@ -21,7 +21,7 @@ from sparktrain.model.copying import skeleton
 from sparktrain.model.inventory import FLAGS
 from sparktrain.model.loss.loss_parameters import is_of_loss
 from sparktrain.model.vocabulary import check_extended, vocabulary_tensors
-from sparktrain.model.weights import Tensors, weights_of
+from sparktrain.model.weights import Tensors, same, weights_of
 from sparktrain.updates.embeddings import parameter_of
 from sparktrain.updates.optim.optimizers import Optimizers, has_modes
 from sparktrain.updates.snapshot import AVERAGE, IN_TRAINING, Snapshot
@@ -37,6 +37,7 @@ class WarmStart:
     Attributes:
         weights: The best model's state dict, without what only a function has.
         names: The model's own tensors, as opposed to what training added to it.
+        fixed: The frozen parameters that training left as they were.
         state: Its rows, its optimizers with their state, and the checksums in `unheld`.
         seed: That of its validation rows, if it is known.
     """
@@ -44,6 +45,7 @@ class WarmStart:
     weights: Tensors
     names: Collection[str]
     frozen: Collection[str]
+    fixed: Collection[str]
     state: FitState
     seed: int | None
     result: EarlyStoppingResult | None = None
@@ -53,6 +55,10 @@ class WarmStart:
 
 
 Earlier = EarlyStoppingResult | WarmStart | None
+
+
+def argument_of(earlier: Earlier) -> str:
+    return "warm_start" if isinstance(earlier, WarmStart) else "continue_from"
 
 
 def earlier_fit(
@@ -83,10 +89,11 @@ def _of_result(result: EarlyStoppingResult) -> WarmStart:
         model, best = result._best.initial, result._best.weights
     else:
         model, best = result.best_model, state.best_weights or state.snapshot.weights
-    draw = state.validation.draw
+    seed = draw.seed if (draw := state.validation.draw) else None
+    fixed = [name for name, first in state.frozen.items() if same(first, best.get(name, first))]
     names = [name for name, _ in model.named_parameters()]
     weights = skeleton.as_state_dict(model, best)
-    return WarmStart(weights, names, state.frozen_names, state, draw.seed if draw else None, result)
+    return WarmStart(weights, names, state.frozen_names, fixed, state, seed, result)
 
 
 def _of_directory(source: Directory) -> WarmStart:
@@ -97,7 +104,9 @@ def _of_directory(source: Directory) -> WarmStart:
     frozen = {name for name, facts in tensors.items() if facts["frozen"] == "True"}
     draw = state.validation.draw
     seed = draw.seed if draw else int(found.fingerprint["config"]["seed"])
-    return WarmStart(weights, tensors.keys(), frozen, state, seed)
+    first = found.state.get("evidence", {}).get("frozen", {})
+    fixed = [n for n, c in first.items() if n in weights and skeleton.checksum_of(weights[n]) == c]
+    return WarmStart(weights, tensors.keys(), frozen, fixed, state, seed)
 
 
 def first_state(
@@ -110,6 +119,7 @@ def first_state(
     weights |= {name: own[name] for name in vocabulary_tensors(model)}
     grown = {name: len(weights[name]) for name in _grown(model, weights)}
     weights |= {name: torch.cat([weights[name], own[name][rows:]]) for name, rows in grown.items()}
+    _check_fixed(fresh, weights, earlier)
     trained = {name: rows for name, rows in grown.items() if name not in fresh.frozen_names}
     snapshot = Snapshot(weights)
     if _takes_state(model, fresh, optimizers.values(), earlier, bool(trained)):
@@ -148,6 +158,29 @@ def _weights_for(model: nn.Module, earlier: WarmStart) -> Tensors:
         for name, tensor in stored.items()
         if name in ours or not is_of_loss(name)
     }
+
+
+def _check_fixed(fresh: FitState, weights: Tensors, earlier: WarmStart) -> None:
+    """What neither fit trains is no starting value but the user's choice, which must not be lost.
+
+    The model that the earlier trainer was given is no new choice.
+    """
+    best = earlier.result and earlier.result._best
+    given = skeleton.held_weights(best.initial) if best else {}
+
+    def is_lost(name: str) -> bool:
+        if name in fresh.unheld:
+            return fresh.unheld[name] != skeleton.checksum_of(weights[name])
+        ours = fresh.frozen[name]
+        return not any(name in known and same(ours, known[name]) for known in (weights, given))
+
+    if lost := sorted(filter(is_lost, fresh.frozen_names.intersection(earlier.fixed, weights))):
+        raise ConfigError(
+            f"the frozen parameters {checks.some_of(lost)} have other values in the trainer's "
+            "model than in warm_start, whose weights were trained for its own. To keep those, "
+            "give the trainer best_model or st.load_best(directory, model). To use yours, copy "
+            "them into that model, and fit without warm_start."
+        )
 
 
 def _are_floats(*tensors: Tensor | None) -> bool:

@@ -15,7 +15,8 @@ import sparktrain as st
 from sparktrain.core.storage.directory import Directory
 from sparktrain.data.split import Draw, Method
 from sparktrain.driver.checkpoint.best import load_best
-from sparktrain.driver.validation_split import follow_warm_start
+from sparktrain.driver.validation_split import follow, record
+from sparktrain.driver.warm_start import earlier_fit
 from tests.driver.checkpoint import test_format_1, test_format_2
 from tests.support import arithmetic, iris, stateful
 from tests.support.arithmetic import assert_same, batches, take_steps
@@ -115,6 +116,7 @@ def test_new_rows_of_an_embedding_are_as_if_their_ids_had_never_occurred(name, a
 def test_what_scores_the_ids_grows_with_them(frozen, workers):
     def with_names(ids):
         model = recommender(ids, seed=ids)
+        model[0].weight.data.copy_(torch.arange(3.0 * ids).reshape(ids, 3).sin())
         model.register_buffer("names", torch.arange(2 * ids))
         return model
 
@@ -288,7 +290,40 @@ def test_an_edited_model_is_refused_beside_a_directory(tmp_path):
             again(model=model)
 
 
-def test_a_fraction_after_a_fit_without_one_is_warned_of(caplog):
-    draw = Draw(st.Split(0.1), Method.HASH, 0, "")
-    assert not follow_warm_start(draw, fit(st.MaxRounds(1))._state.validation)
-    assert "some that the model has trained on" in caplog.text
+@pytest.mark.parametrize("source", ["result", "directory"])
+def test_other_values_of_what_neither_fit_trains_are_refused(tmp_path, source):
+    head = adam(0.05, trainable="2.*")
+    first = fit(st.MaxEpochs(1), model=two_layers(), config=head, checkpoint_dir=tmp_path)
+    earlier = first if source == "result" else tmp_path
+    again = partial(fit, st.MaxEpochs(1), config=head, warm_start=earlier)
+    refreshed, other_head = two_layers(), two_layers()
+    refreshed[0].weight.data[0] = 1
+    other_head[2].reset_parameters()
+    for model in (refreshed, partial(copy.deepcopy, refreshed)):
+        with pytest.raises(st.ConfigError, match=r"frozen parameters '0\.weight' have other"):
+            again(model=model)
+    for model in (other_head, two_layers):
+        assert_same_weights(again(model=model).last_model, again(model=first.best_model).last_model)
+
+
+def test_a_base_that_an_earlier_fit_trained_stays_from_day_to_day():
+    result = whole = fit(st.MaxEpochs(1), model=two_layers())
+    for _ in range(2):
+        head = adam(0.05, trainable="2.*")
+        result = fit(st.MaxEpochs(1), model=two_layers(), config=head, warm_start=result)
+    assert_same_weights(result.best_model[0], whole.best_model[0])
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        (None, "no fraction"),
+        (Draw(st.Split(0.2), Method.HASH, 0, "x, y"), r"held out Split\(0.2\)"),
+        (Draw(st.Split(0.1), Method.HASH, 0, "y, x"), "other columns"),
+    ],
+)
+def test_a_fraction_that_could_fall_on_trained_rows_of_any_table_is_refused(before, words):
+    earlier = earlier_fit(None, fit(st.MaxRounds(1)))
+    record(earlier.state.validation, before, None)
+    with pytest.raises(st.ConfigError, match=f"{words}.* a boolean column.* without warm_start"):
+        follow(Draw(st.Split(0.1), Method.HASH, 0, "x, y"), earlier, None)

@@ -17,30 +17,21 @@ from sparktrain.driver.state import Counters, FitState
 from sparktrain.model.weights import Tensors, memory_of
 from sparktrain.updates import spill
 
+
+def _as_attributes(keys: str) -> dict[str, str]:
+    return {key: key for key in keys.split()}
+
+
 # The manifest's keys, which never change, and the attributes that they are read into.
-_PLAIN = {
-    "score_name": "score_name",
-    "strategy": "strategy",
-    "optimizer": "optimizer",
-    "outer_optimizer": "outer_optimizer",
-    "layout": "layout",
-    "steps_per_epoch": "steps_per_epoch",
-    "worker_timings": "worker_timings",
-}
-_COUNTERS = {
-    "epoch": "epoch",
-    "step": "step",
-    "round": "round",
-    "iteration": "iteration",
-    "examples": "examples",
-    "optimizer_steps": "optimizer_steps",
-    "epoch_optimizer_steps": "epoch_optimizer_steps",
-    "unscored_loss": "unscored_loss",
-    "unscored_weight": "unscored_weight",
-    "bytes_exchanged": "bytes_exchanged",
-}
-_DRAW = {"seed": "seed", "columns": "columns", "cut": "cut"}
-_SCORE = {"epoch": "epoch", "round": "round", "value": "value"}
+_PLAIN = _as_attributes(
+    "score_name strategy optimizer outer_optimizer layout steps_per_epoch worker_timings"
+)
+_COUNTERS = _as_attributes(
+    "epoch step round iteration examples optimizer_steps epoch_optimizer_steps unscored_loss "
+    "unscored_weight bytes_exchanged"
+)
+_DRAW = _as_attributes("seed columns cut")
+_SCORE = _as_attributes("epoch round value")
 _TABLE = {"rows": "rows", "checksums": "checksums", "marks": "squares", "split": "split"}
 
 # The columns of a history file, which are stored keys too.
@@ -192,11 +183,7 @@ def decode_plain(plain: Mapping[str, Any]) -> FitState:
 
 
 def _encoded_draw(draw: Draw | None) -> dict[str, Any]:
-    if draw is None:
-        return {}
-    # The cut between times is a cell of the table, and a later fit finds its own.
-    cut = {"cut": None} if draw.split.time else {}
-    return {"draw": {"split": asdict(draw.split), **_encoded(draw, _DRAW), **cut}}
+    return {"draw": {"split": asdict(draw.split), **_encoded(draw, _DRAW)}} if draw else {}
 
 
 def _table(stored: Mapping[str, Any]) -> TableSummary:

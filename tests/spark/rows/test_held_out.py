@@ -58,20 +58,26 @@ def test_whole_groups_validate_also_after_a_resume_and_in_a_grown_table(spark, t
     assert {row % 20 for row in grown} == {row % 20 for row in ids}
 
 
-@pytest.mark.parametrize("validation", [0.2, st.Split(0.2, group="user")])
-def test_a_warm_start_holds_out_yesterdays_rows_again(spark, tmp_path, validation, caplog):
-    def today(validation, warm_start, rows=300):
-        seen = Watched()
-        trainer = trainer_of(listeners=[EmitFeatures(), seen], seed=5)
-        trainer.fit(visits(spark, rows), validation, warm_start=warm_start)
-        return set(seen.rows(epoch=0))
+def today(frame, validation, warm_start):
+    seen = Watched()
+    trainer = trainer_of(listeners=[EmitFeatures(), seen], seed=5)
+    trainer.fit(frame, validation, warm_start=warm_start)
+    return set(seen.rows(epoch=0))
 
+
+@pytest.mark.parametrize("validation", [0.2, st.Split(0.2, group="user")])
+def test_a_warm_start_holds_out_yesterdays_rows_again(spark, tmp_path, validation):
     ids, first = trained(visits(spark), validation, checkpoint_dir=tmp_path)
-    grown = today(validation, tmp_path)
+    grown = today(visits(spark, 300), validation, tmp_path)
     assert {row for row in grown if row < 200} == set(ids) and 200 < len(grown) < 260
-    with pytest.raises(st.ConfigError, match="warm_start held out other rows"):
-        today(0.4, first, rows=200)
-    assert "this fit has another split" in caplog.text
+    with pytest.raises(st.ConfigError, match=r"warm_start held out Split\(0.2"):
+        today(visits(spark, 300), 0.4, first)
+
+
+def test_a_warm_start_from_a_directory_validates_on_no_day_that_was_trained_on(spark, tmp_path):
+    by_day = st.Split(0.1, time="day")
+    ids, _ = trained(visits(spark), by_day, checkpoint_dir=tmp_path)
+    assert today(visits(spark, 190), by_day, tmp_path) == set(ids) == set(range(180))
 
 
 def test_resident_workers_split_files_by_a_column_and_keep_a_ranking(spark, tmp_path):
