@@ -7,21 +7,22 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sparktrain.core.config import by_head
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.lightning.steps import StepLoss
 from sparktrain.core.seeding import seed_of
 from sparktrain.data.row_order import check_masks_and_weights
 from sparktrain.data.shard import Shard
 from sparktrain.model.generators import all_seeded, reseeded
+from sparktrain.model.hooks import Hooks
 from sparktrain.model.loss import gathering
-from sparktrain.model.loss.head import is_torch_loss
 from sparktrain.model.loss.objective import Objective
 from sparktrain.model.metrics.scoring import Scores
 from sparktrain.model.modes import Modes
+from sparktrain.updates.replica import Replica
 from sparktrain.worker import relay
 from sparktrain.worker.lightning import LightningObjective
 from sparktrain.worker.spec import WorkerSpec
+from sparktrain.worker.user_step import UserStep
 
 TRIAL_ROWS = 8
 
@@ -31,40 +32,39 @@ def try_rows(spec: WorkerSpec, objective: Objective, shard: Shard, in_place: boo
 
     Changes nothing, unless `in_place`, which saves a copy of a model that will not be trained.
     """
-    if shard.rows:
-        batching = shard.plan.batching
-        shard.check_batch_size(1 if batching and batching.max_tokens else spec.config.batch_size)
-        pieces = _trial_batches(shard, spec.config.batch_size)
-        config = spec.config
-        training = replace(shard, plan=spec.training_plan)
-        # A step of the user's own needs neither `forward` nor a loss, unless they are scored.
-        has_step = config.train_step or config.validation_step
-        metrics = spec.metrics if has_step else {**spec.metrics, "loss": "loss"}
-        scores = spec.validates and (bool(metrics) or spec.has_scores)
-        is_tried = scores and not (config.train_collate or config.validation_step)
-        trains = not (in_place or config.train_step or is_tried)
-        may_gather = not (
-            config.train_step or all(map(is_torch_loss, by_head(config.loss).values()))
-        )
-        gathering.check_options(spec.model, config.loss)
-        if not (scores or trains or may_gather or training.plan.collate):
-            return
-        # On a copy, because a layer may set itself up from the first batch that it sees.
-        spec = spec if in_place else spec.copy()
+    if not shard.rows:
+        return
+    batching = shard.plan.batching
+    shard.check_batch_size(1 if batching and batching.max_tokens else spec.config.batch_size)
+    pieces = _trial_batches(shard, spec.config.batch_size)
+    config = spec.config
+    training = replace(shard, plan=spec.training_plan)
+    # A step of the user's own needs neither `forward` nor a loss, unless they are scored.
+    has_step = config.train_step or config.validation_step
+    metrics = spec.metrics if has_step else {**spec.metrics, "loss": "loss"}
+    scores = spec.validates and (bool(metrics) or spec.has_scores)
+    is_tried = scores and not (config.train_collate or config.validation_step)
+    trains = not (in_place or config.train_step or is_tried)
+    may_gather = gathering.may_gather(spec.model, config)
+    gathering.check_options(spec.model, config)
+    if not (scores or trains or may_gather or training.plan.collate):
+        return
+    # On a copy, because a layer may set itself up from the first batch that it sees.
+    spec = spec if in_place else spec.copy()
 
-        def run() -> None:
-            check_masks_and_weights(training, config.batch_size, config.drop_last)
-            if config.train_collate and spec.validates:
-                check_masks_and_weights(shard, config.batch_size)
-            if may_gather:
-                _refuse_gathering(spec, objective.device, training)
-            if scores:
-                trial = objective if in_place else objective_for(spec, objective.device)
-                Scores(metrics).observe(trial, map(shard.batch, pieces))
-            if trains:
-                _try_training(spec, objective.device, training, pieces)
+    def run() -> None:
+        check_masks_and_weights(training, config.batch_size, config.drop_last)
+        if config.train_collate and spec.validates:
+            check_masks_and_weights(shard, config.batch_size)
+        if may_gather:
+            _refuse_gathering(spec, objective.device, training)
+        if scores:
+            trial = objective if in_place else objective_for(spec, objective.device)
+            Scores(metrics).observe(trial, map(shard.batch, pieces))
+        if trains:
+            _try_training(spec, objective.device, training, pieces)
 
-        _with_generators_kept(spec, [shard.plan.collate, training.plan.collate], run)
+    _with_generators_kept(spec, [shard.plan.collate, training.plan.collate], run)
 
 
 def _trial_batches(shard: Shard, batch_size: int) -> list[np.ndarray]:
@@ -112,6 +112,7 @@ def _try_training(
 
 
 def _refuse_gathering(spec: WorkerSpec, device: torch.device, shard: Shard) -> None:
+    spec = spec if spec.config.train_step is None else spec.copy()  # A step cannot be undone.
     trial = objective_for(replace(spec, plan=shard.plan), device)
     modes = {module: module.training for module in trial.model.modules()}
     Modes(trial.model).enter_training()
@@ -119,9 +120,13 @@ def _refuse_gathering(spec: WorkerSpec, device: torch.device, shard: Shard) -> N
 
     def compute_loss() -> object:
         batch = shard.batch(rows).to(device)
-        return trial.loss(trial.output(batch), batch)
+        if spec.config.train_step is None:
+            with torch.no_grad():
+                return trial.loss(trial.output(batch), batch)
+        config = replace(spec.config, compile=False)
+        return UserStep(Replica(trial.model, config), trial, config, Hooks(())).run(batch)
 
-    with trial.undone(), torch.no_grad():
+    with trial.undone():
         gathering.check_calls(compute_loss, len(rows))
     for module, is_training in modes.items():
         module.training = is_training

@@ -59,7 +59,7 @@ class UserStep(TrainStep):
         self._replica.optimizer.with_settings(settings)
         observer.before_optimizer()
         with nullcontext() if record is None else self._hooks.recording_activations(record):
-            returned = self._run(batch)
+            returned = self.run(batch)
         loss, weight = _loss_in(returned, weight)
         observer.after_optimizer(weight)
         loss = loss.detach().to(self._objective.device)
@@ -76,7 +76,7 @@ class UserStep(TrainStep):
         self.zero_grad()
         return StepResult(loss, weight)
 
-    def _run(self, batch: Batch) -> Any:
+    def run(self, batch: Batch) -> Any:
         assert self._config.train_step is not None
         watchdog.tick()
         precision: AbstractContextManager[object] = nullcontext()

@@ -84,12 +84,17 @@ def is_installed(module: str | None) -> bool:
 
 def globals_of(function: FunctionType) -> dict[str, Any]:
     """The global variables that a function reads."""
+    instructions = (i for code in codes_of(function) for i in dis.get_instructions(code))
+    names = [i.argval for i in instructions if i.opname == "LOAD_GLOBAL"]
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def codes_of(function: FunctionType) -> list[CodeType]:
+    """Its own code, and that of the functions within it."""
     codes = [function.__code__]
-    names = []
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        names += [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+    return codes
 
 
 def shared_objects(value: object, linked: Iterable[object]) -> dict[int, Any]:

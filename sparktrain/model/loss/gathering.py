@@ -6,23 +6,27 @@ quietly make do with one batch.
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import NoReturn
 
 from torch import Tensor, nn
 
 from sparktrain.core import private_apis
-from sparktrain.core.config import Losses, by_head
+from sparktrain.core.config import TrainingConfig, by_head
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.nested import leaves
+from sparktrain.model.copying.references import codes_of, reachable
 from sparktrain.model.loss.custom_loss import modules_of
+from sparktrain.model.loss.head import is_torch_loss
 
 # Those of sentence-transformers, open_clip and lightly.
 _OPTIONS = ("gather_across_devices", "gather_with_grad", "gather_distributed")
 
 
-def check_options(model: nn.Module, loss: Losses) -> None:
-    """Of the loss's modules, and of the model's, which may compute its own."""
-    held = [module for function in by_head(loss).values() for module in modules_of(function)]
+def check_options(model: nn.Module, config: TrainingConfig) -> None:
+    """Of the modules of the loss and of `train_step`, and of the model, which may have its own."""
+    functions = (*by_head(config.loss).values(), config.train_step)
+    held = [module for function in functions for module in modules_of(function)]
     for module in (part for whole in (model, *held) for part in whole.modules()):
         settings = vars(module)
         asking = [f"{name}=True" for name in _OPTIONS if settings.get(name) is True]
@@ -31,6 +35,14 @@ def check_options(model: nn.Module, loss: Losses) -> None:
             asking.append(f"world_size={size}")
         if asking:
             _refuse(f"{type(module).__name__} has {asking[0]}", "Leave that option at its default")
+
+
+def may_gather(model: nn.Module, config: TrainingConfig) -> bool:
+    """A `train_step` may count its calls, so it is tried only if its code names a gathering."""
+    if config.train_step is None:
+        return not all(map(is_torch_loss, by_head(config.loss).values()))
+    functions = (f for f in reachable([config.train_step, model]) if type(f) is FunctionType)
+    return any("all_gather" in n for f in functions for code in codes_of(f) for n in code.co_names)
 
 
 def check_calls(compute_loss: Callable[[], object], rows: int) -> None:

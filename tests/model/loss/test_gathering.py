@@ -61,6 +61,34 @@ def test_so_is_a_model_that_gathers_only_in_training():
         fit(OwnLoss(), loss=None, labels=None)
 
 
+def stepping(loss):
+    def step(model, batch, optimizer):
+        value = loss(model(*batch.args))
+        value.backward()
+        optimizer.step()
+        return value
+
+    return step
+
+
+@pytest.mark.parametrize("gather", [always, if_distributed, into_one_tensor])
+def test_so_is_a_train_step(gather):
+    with pytest.raises(st.ConfigError, match="gathers its batch"):
+        fit(blobs.model(), loss=None, labels=None, train_step=stepping(contrastive(gather)))
+
+
+def test_a_train_step_that_names_no_gathering_sees_each_row_once():
+    rows = []
+
+    def loss(output):
+        rows.append(len(output))
+        return output.gather(1, torch.zeros(len(output), 1, dtype=torch.int64)).mean()
+
+    config = blobs.config(loss=None, labels=None, train_step=stepping(loss))
+    simulate(blobs.model(), config, blobs.epochs(1), blobs.table(40), workers=2)
+    assert sum(rows) == 40
+
+
 class ClipLoss(nn.CrossEntropyLoss):
     def __init__(self, **options):
         super().__init__()
@@ -75,6 +103,8 @@ class ClipLoss(nn.CrossEntropyLoss):
 def test_an_option_to_gather_is_refused(name, value):
     with pytest.raises(st.ConfigError, match=f"ClipLoss has {name}={value}"):
         fit(blobs.model(), loss=ClipLoss(**{name: value}))
+    with pytest.raises(st.ConfigError, match=f"ClipLoss has {name}={value}"):
+        fit(blobs.model(), train_step=stepping(ClipLoss(**{name: value})))
 
 
 def test_other_uses_of_torch_distributed_train_as_in_one_process():
