@@ -10,6 +10,7 @@ import torch
 
 from sparktrain.data.decode import Arrays
 from sparktrain.data.shuffle import lists_of
+from sparktrain.tabular.columns.cells import distinct, scalar_kind, simple
 from sparktrain.tabular.columns.encoder import Arguments, Encoder
 from sparktrain.tabular.passes import in_slices
 from sparktrain.tabular.predictor import Predictor
@@ -32,9 +33,10 @@ class Outputs:
         return replace(self, device=str(device))
 
     def predict(self, arrays: Arrays) -> list[pa.Array]:
-        rows = pa.record_batch(list(arrays.values()), names=self.columns)
+        rows, places = _without_copies(pa.record_batch(list(arrays.values()), names=self.columns))
         parts = [self._predict(part) for part in in_slices(rows, self.predictor.schema)]
-        return [pa.concat_arrays(column) for column in zip(*parts, strict=True)]
+        columns = map(pa.concat_arrays, zip(*parts, strict=True))
+        return [column if places is None else column.take(places) for column in columns]
 
     def _predict(self, rows: pa.RecordBatch) -> list[pa.Array]:
         predictor = self.predictor
@@ -49,6 +51,21 @@ class Outputs:
         if "prediction" in columns and (classes := predictor.schema.label.predictions):
             columns["prediction"] = pa.array(classes).take(columns["prediction"])
         return list(columns.values())
+
+
+def _without_copies(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
+    """If most rows are copies, the distinct ones and each row's place among them."""
+    places = np.zeros(len(rows), np.int64)
+    for column in rows.columns:
+        if not scalar_kind(column.type):
+            return rows, None
+        values, codes = distinct(simple(column))
+        found, places = distinct(pa.array(places.astype(np.int64) * len(values) + codes))
+        if 2 * len(found) > len(rows):
+            return rows, None
+    chosen = np.empty(len(found), np.int64)
+    chosen[places] = np.arange(len(rows))
+    return rows.take(chosen), places
 
 
 def _column(values: np.ndarray) -> pa.Array:
