@@ -21,8 +21,9 @@ from benchmarks import output
 from sparktrain.driver.simulation import simulate
 from sparktrain.tabular import exported
 from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import PREFIX
-from sparktrain.tabular.columns.survey import Request, Survey
+from sparktrain.tabular.columns.survey import Survey
 from sparktrain.tabular.learning.settings import Settings
 from sparktrain.tabular.learning.training import TARGET, plan
 from sparktrain.tabular.predictor import Predictor

@@ -26,6 +26,7 @@ from sparktrain.ml.tabular.models import (
 )
 from sparktrain.spark.rows.raw import RawRows
 from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.formats import DECIMAL_MARKS
 from sparktrain.tabular.columns.schema import Feature, Label, Role, TableSchema
 from sparktrain.tabular.holdout import TEST, TRAINING, UNLABELLED, VALIDATION, Holdout
 from sparktrain.tabular.passes import Sides
@@ -156,17 +157,20 @@ class Examples:
         group = self._one("split_by_group") or (None if time else sides.group)
         fractions = (options.validation_fraction, options.test_fraction)
         return replace(
-            self._with_weights(sides, frame),
+            self._with_weights(sides, frame, schema),
             request=request,
             holdout=Holdout(*fractions, options.seed, time=time, group=group),
             as_read=Encoder(schema),
             time=self._time(frame, sides, time, schema) if time else None,
         )
 
-    def _with_weights(self, sides: Sides, frame: DataFrame) -> Sides:
+    def _with_weights(self, sides: Sides, frame: DataFrame, schema: TableSchema) -> Sides:
+        """The other columns' decimal mark settles what the weights leave open."""
         if sides.weight is None:
             return sides
-        plain = TableSchema([Feature(sides.weight, "number")], [Label()])
+        marks = {*(f.format for f in schema.features), schema.label.format} & set(DECIMAL_MARKS)
+        form = marks.pop() if len(marks) == 1 else "whole"
+        plain = TableSchema([Feature(sides.weight, "number", format=form)], [Label()])
         (weight,) = self._input.reformatted(plain, frame).features
         return replace(sides, weight_format=(weight.format, weight.unit))
 
@@ -196,7 +200,7 @@ class Examples:
         frame = without_totals(test.frame) if test.is_csv else test.frame
         schema = test.reformatted(schema, frame, self.labels)
         raw = RawRows(frame, sides.columns, None)
-        rows = preparing.examples(raw, self._with_weights(sides, frame), schema, [TRAINING])
+        rows = preparing.examples(raw, self._with_weights(sides, frame, schema), schema, [TRAINING])
         if not (count := rows.count()):
             raise DataError(f"--test-input {options.test_input} has no row with a label.")
         return rows, count

@@ -16,8 +16,9 @@ from sparktrain.ml.tabular import preparing
 from sparktrain.spark.faults import jvm_causes
 from sparktrain.spark.rows.raw import RawRows
 from sparktrain.tabular.columns.formats import DATE_ORDERS, DESCRIPTIONS
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
-from sparktrain.tabular.columns.survey import Request, Survey
+from sparktrain.tabular.columns.survey import Survey
 from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.passes import Sides
 

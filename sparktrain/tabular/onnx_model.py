@@ -141,6 +141,11 @@ def _number(graph: _Graph, feature: Feature, schema: TableSchema) -> str:
     if feature.width:
         vector = graph.input(feature.name.rpartition("[")[0], width=feature.width)
         return graph.op("Gather", vector, np.array(feature.path[-1:]), axis=1)
+    if feature.format == formats.EITHER_MARK:
+        raise ConfigError(
+            f"ONNX takes {feature.name!r} as a number, but its points in training may have marked "
+            "thousands. Fit with decimalMark (--decimal-point or --decimal-comma)."
+        )
     value = graph.input(feature.name)
     cells = Cells(feature.name, missing_values=schema.missing_values)
     codes = cells.missing_numbers()

@@ -18,8 +18,9 @@ from sparktrain.data.scratch import BatchSpool
 from sparktrain.data.shuffle import lists_of
 from sparktrain.tabular.columns.cells import Cells, simple
 from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import EXPOSURE, PREFIX, TARGET, TableSchema
-from sparktrain.tabular.columns.survey import Request, Survey, fields, labelled
+from sparktrain.tabular.columns.survey import Survey, fields, labelled
 from sparktrain.tabular.holdout import (
     TEST,
     TRAINING,
@@ -247,9 +248,10 @@ def surveyed(sides: Sides, batches: Batches) -> Findings:
             _filled(rows, sides.group, "its group")
         features = dict(sides.column_hashes(rows))
         hashes = sides.hashes(rows, features.values())
-        found.survey.add(rows, hashes.rows, of_rows == TRAINING)
+        weights = sides.weights(rows) if sides.weight else None
+        found.survey.add(rows, hashes.rows, of_rows == TRAINING, weights)
         others = hashes.answers + of_rows.astype(np.uint64)
-        others += hashed(pa.array(sides.weights(rows))) if sides.weight else np.uint64(0)
+        others += np.uint64(0) if weights is None else hashed(pa.array(weights))
         found.checksums.update({n: int(mixed(h + others).sum()) for n, h in features.items()})
     return found
 

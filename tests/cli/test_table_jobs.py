@@ -17,7 +17,7 @@ from sklearn.metrics import f1_score
 import sparktrain as st
 from sparktrain.cli import main
 from sparktrain.cli.examples import Examples
-from sparktrain.tabular.passes import VALIDATES
+from sparktrain.tabular.passes import VALIDATES, WEIGHT
 from tests.ml.stored.test_format_1 import COLUMNS, KINDS
 from tests.support.customers import customers
 from tests.support.pipelines import points, stored
@@ -268,6 +268,13 @@ def test_the_split_follows_the_values_and_not_how_they_are_saved(examples):
         "number",
         "[7, 10]",
     )
+
+
+@pytest.mark.long
+def test_weights_take_the_decimal_mark_of_the_other_columns(examples):
+    rows = (f"{'ab'[i % 2]};{i},5;{('1.200', '950')[i % 2]}\n" for i in range(12))
+    data = examples("kind;size;w\n" + "".join(rows), "--weight", "w")
+    assert {row[WEIGHT] for row in data.table.frame.collect()} == {1200, 950}
 
 
 def test_files_with_their_columns_in_another_order_are_refused(job, tmp_path):

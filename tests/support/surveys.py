@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.tabular.columns.encoder import Encoder
-from sparktrain.tabular.columns.survey import Request, Survey
+from sparktrain.tabular.columns.request import Request
+from sparktrain.tabular.columns.survey import Survey
 
 
 def table_of(columns):

@@ -14,7 +14,7 @@ from sparktrain.data.shard import Decoder
 from sparktrain.driver.simulation import simulate
 from sparktrain.tabular import passes
 from sparktrain.tabular.columns.encoder import Encoder
-from sparktrain.tabular.columns.survey import Request
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.holdout import TRAINING, VALIDATION, Holdout
 from sparktrain.tabular.learning import calibration
 from sparktrain.tabular.learning.settings import Settings

@@ -106,6 +106,12 @@ def test_text_is_refused_by_name():
         session_of(predictor_of(policies(), text=["town"]))
 
 
+def test_numbers_whose_points_may_mark_thousands_are_refused():
+    rows = policies().assign(age=lambda table: [f"{1 + n % 9}.500" for n in range(len(table))])
+    with pytest.raises(st.ConfigError, match=r"takes 'age' as a number.* decimalMark"):
+        session_of(predictor_of(rows, names=["age"]))
+
+
 ALONE = """
 import importlib.util, json, sys
 import numpy as np, onnxruntime

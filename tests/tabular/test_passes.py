@@ -10,8 +10,8 @@ import pytest
 from sparktrain.core.errors import DataError
 from sparktrain.tabular import passes
 from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import TARGET
-from sparktrain.tabular.columns.survey import Request
 from sparktrain.tabular.holdout import TEST, TRAINING, UNLABELLED, VALIDATION, Census, Holdout
 from sparktrain.tabular.passes import VALIDATES, WEIGHT, Sides
 
@@ -166,3 +166,21 @@ def test_a_field_that_is_left_out_is_no_feature_and_tells_no_duplicates_apart():
     assert [feature.name for feature in schema.features] == ["person.age"]
     found = sides_of(table, sides).reshape(5, 60)
     assert (found == found[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights", "positive"),
+    [
+        ((10, 10), (1, 19), "bad"),
+        ((1, 19), (19, 1), "bad"),
+        ((1, 19), (1000, 1), "good"),
+        ((10, 10), (1, 2), "good"),
+    ],
+    ids=["weights count cases", "weights balance", "weights outweigh", "neither is rare"],
+)
+def test_the_rare_class_is_the_positive_one_by_weight_or_else_by_rows(rows, weights, positive):
+    labels = np.repeat(["bad", "good"], rows)
+    table = pa.table({"x": range(20), "y": labels, "w": np.repeat(weights, rows)})
+    sides = Sides(Request(["x"], ["y"], True), Holdout(validation=0), "w")
+    parts = (passes.surveyed(sides, [part]) for part in table.to_batches(7))
+    assert reduce(passes.Findings.merge, parts).survey.finish()[0].label.classes[1] == positive

@@ -36,8 +36,8 @@ from sparktrain.spark.rows.raw import RawRows
 from sparktrain.tabular import contributions, exported, metrics, mlflow_model
 from sparktrain.tabular.columns.drift import warn_of_drift
 from sparktrain.tabular.columns.encoder import Encoder
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import PREFIX, ClassValue, Role, TableSchema
-from sparktrain.tabular.columns.survey import Request
 from sparktrain.tabular.holdout import TRAINING, Holdout
 from sparktrain.tabular.learning.network import TabularNetwork
 from sparktrain.tabular.learning.training import scoring_config

@@ -23,8 +23,8 @@ from sparktrain.ml.tabular.params import (
 from sparktrain.ml.tabular.preparing import PreparedTable
 from sparktrain.spark import session
 from sparktrain.spark.rows.columns import Columns
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import Role
-from sparktrain.tabular.columns.survey import Request
 from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.learning.network import TabularNetwork
 from sparktrain.tabular.learning.settings import Settings

@@ -12,12 +12,16 @@ from sparktrain.core.errors import DataError
 from sparktrain.data.columns import Ragged
 from sparktrain.tabular.columns import labels, nested
 from sparktrain.tabular.columns.cells import Cells, Names, Rows, as_ids, scalar_kind, simple
-from sparktrain.tabular.columns.formats import DAY, matches
+from sparktrain.tabular.columns.formats import DAY, EITHER_MARK, matches
 from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 
 # Of a row's words or tags, the commonest so many count.
 MOST_TOKENS = 512
 _FEW_ROWS = 16
+_WITHOUT_ITS_POINT = (
+    "not text like 8.000, as in training, where the point may have marked thousands (a fit with "
+    "decimalMark settles that)"
+)
 
 Arguments = dict[str, np.ndarray | pa.ListArray]
 
@@ -122,7 +126,17 @@ class Encoder:
         cells = self._cells(feature.name)
         if feature.kind == "date":
             return cells.seconds(array, feature.format, feature.zone, feature.utc) / DAY
-        return cells.numbers(array, feature.format, feature.unit)
+        values = cells.numbers(array, feature.format, feature.unit)
+        if feature.format != EITHER_MARK:
+            return values
+        # If training's points marked thousands, these numbers are in another unit than its own.
+        if scalar_kind(array.type) == "text":
+            is_other = ~matches(array, r"\.")
+        else:
+            is_other = (values < feature.edges[0]) | (values > feature.edges[-1])
+        is_other &= (values % 1 == 0) & (values != 0)
+        cells.refuse(array, is_other, _WITHOUT_ITS_POINT)
+        return np.where(is_other, np.nan, values)
 
     def _value(self, feature: Feature, numbers: np.ndarray) -> np.ndarray:
         return self._vocabularies[id(feature)].find(pa.array(as_ids(numbers, feature.kind)))

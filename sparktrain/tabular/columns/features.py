@@ -14,8 +14,8 @@ from sparktrain.core.log import log
 from sparktrain.tabular.columns import nested, tallies
 from sparktrain.tabular.columns.cells import Cells, as_ids, doubles, scalar_kind
 from sparktrain.tabular.columns.counts import Sample
-from sparktrain.tabular.columns.formats import DAY, holds
-from sparktrain.tabular.columns.forms import Forms
+from sparktrain.tabular.columns.formats import DAY, EITHER_MARK, holds
+from sparktrain.tabular.columns.forms import Forms, in_doubt
 from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import BAG_KINDS, Feature, Label, Role
 from sparktrain.tabular.columns.tallies import Path, Tally
@@ -196,6 +196,10 @@ class Describer:
         if feature.kind != "boolean":
             hints = [{self._earlier_formats.get(name.lower(), "")}, self._proven]
             form = forms.format(name, feature.kind, request.formats, hints, lenient)
+            # The unit matters to a prediction, and to weights that have learned the column.
+            is_known = self._earlier_formats.get(name.lower(), EITHER_MARK) != EITHER_MARK
+            if form == EITHER_MARK and (is_known or name in self._amounts):
+                raise in_doubt(name, "number", forms.example(forms.lacking()))
             feature = replace(feature, format=form)
         cells = Cells(name, lenient, request.missing)
         if feature.kind == "date":

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 DECIMAL_MARKS = ("point", "comma")
+# Every cell of training was like 8.000. Read as 8 or as 8000, they give the same bins and model.
+EITHER_MARK = "either"
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 DESCRIPTIONS = {
     "whole": "numbers as 1 234",

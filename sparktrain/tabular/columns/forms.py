@@ -13,9 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.core.errors import DataError
-from sparktrain.core.log import log
 from sparktrain.tabular.columns import formats
-from sparktrain.tabular.columns.formats import DATE_ORDERS, DECIMAL_MARKS, MONTH, matches
+from sparktrain.tabular.columns.formats import (
+    DATE_ORDERS,
+    DECIMAL_MARKS,
+    EITHER_MARK,
+    MONTH,
+    matches,
+)
 
 _MAY_BE_READ = rf"^([-+($ .,[:^ascii:]]*\d|{MONTH}[./ -]+\d)"
 # A double would drop a leading zero, or the last of many digits.
@@ -26,6 +31,10 @@ _LIKE_A_NUMBER = (
     r"(?i)^[-+(\x{2212}]?\p{Sc}? ?-?[.,]?\d[\d.,' ]*(e[+-]?\d+)?[a-z$%/)[:^ascii:]]{0,8}$"
 )
 _LIKE_A_DATE = r"^\d{1,4}(/\d\d?/|\.\d\d?\.|-\d\d?-)\d{1,4}([T ].*)?$"
+# Addresses and versions. Some pass for numbers or dates, as 192.168.100.200 and 1.2.10 do.
+_DOTTED = r"^(0|[1-9]\d*)(\.(0|[1-9]\d*)){2,}$"
+# Fewer than this share are typing errors.
+_MANY_DOTTED = 0.1
 _FEW_VALUES = 20
 _OR_NAME_IT = "name it in categoricalCols or ignoredCols (--categorical, --ignore)"
 
@@ -94,7 +103,8 @@ class Forms:
     def kind(self, values: int) -> str:
         """Number, boolean, date or category, for a column of so many distinct values."""
         filled = sum(self.cells.values()) - self.count("missing")
-        if not filled or (self.count("code") and self.count("point") == self.count("whole")):
+        are_codes = self.count("code") and self.count("point") == self.count("whole")
+        if are_codes or self.count("dotted") >= _MANY_DOTTED * filled:
             return "category"
         if not self.lacking("boolean"):
             return "boolean"
@@ -115,12 +125,14 @@ class Forms:
         return {form for form in rivals if self.count(form) == most}
 
     def format(
-        self, name: str, kind: str, given: Collection[str], hints: Iterable[set[str]], lenient: bool
+        self, name: str, kind: str, given: Collection[str], hints: list[set[str]], lenient: bool
     ) -> str:
         """That of a column of numbers or dates. `hints` settle what its own cells leave open."""
         family = _FAMILIES[kind]
         best = self._best(family.rivals)
         chosen = set(given) & set(family.rivals)
+        if {EITHER_MARK} in hints and chosen != {"point"}:
+            return EITHER_MARK
         if not lenient:
             self._check_readable(name, kind, min(chosen or best), bool(chosen))
         for hint in (chosen, *(each & best for each in (best, *hints))):
@@ -128,15 +140,11 @@ class Forms:
                 return min(hint)
         is_plain = not any(form.traits & best for form in self.lacking("plain", "iso"))
         open_cell = self.example(f for f in self.lacking(family.neutral) if f.traits & best)
-        if open_cell and not is_plain:
-            raise DataError(
-                f"column {name!r} holds {kind}s such as {open_cell!r}, which can be read in more "
-                f"than one way. Set {family.options}."
-            )
-        if open_cell:
-            message = "column %r: the point in %r is read as a decimal point. If it marks "
-            log.warning(message + "thousands, set %s.", name, open_cell, family.options)
-        return "" if is_plain else "point" if kind == "number" else family.neutral
+        if not open_cell:
+            return "" if is_plain else "point" if kind == "number" else family.neutral
+        if is_plain and not self.count("whole", "boolean"):
+            return EITHER_MARK
+        raise in_doubt(name, kind, open_cell)
 
     def _check_readable(self, name: str, kind: str, form: str, is_given: bool) -> None:
         rivals = _FAMILIES[kind].rivals
@@ -175,6 +183,13 @@ class Forms:
         return max(units, default="")
 
 
+def in_doubt(name: str, kind: str, cell: str | None) -> DataError:
+    return DataError(
+        f"column {name!r} holds {kind}s such as {cell!r}, which can be read in more than one way. "
+        f"Set {_FAMILIES[kind].options}."
+    )
+
+
 def _traits(text: pa.Array) -> dict[str, np.ndarray]:
     lower = pc.ascii_lower(text)
     traits = {
@@ -205,6 +220,7 @@ def _traits(text: pa.Array) -> dict[str, np.ndarray]:
     forms = ("", "date", *DATE_ORDERS)
     read, offsets = formats.times(text, forms)
     traits |= {form or "iso": ~np.isnan(each) for form, each in zip(forms, read, strict=True)}
+    traits["dotted"] = matches(text, _DOTTED) & np.isnan(read).all(axis=0)
     traits["offset"] = ~np.isnan(offsets)
     traits["like a date"] = matches(text, _LIKE_A_DATE)
     is_other = traits["like a date"] | matches(text, _ORDINAL)

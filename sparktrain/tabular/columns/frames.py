@@ -24,9 +24,10 @@ def to_arrow(frame: pd.DataFrame, columns: Sequence[str], schema: TableSchema) -
 
 
 def _array(name: str, series: pd.Series, decimal_mark: str) -> pa.Array:
-    values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series
+    values = series.to_numpy() if isinstance(series.dtype, np.dtype | pd.SparseDtype) else series
     if values.dtype != object or pd.api.types.infer_dtype(values) == "string":
-        return pa.array(values, from_pandas=True)
+        with suppress(pa.ArrowException):
+            return pa.array(values, from_pandas=True)
     cells = list(map(_plain, series))
     types = set(map(type, cells)) - {type(None)}
     if types & {list, dict}:

@@ -63,8 +63,10 @@ def missing_among(classes: Sequence[ClassValue]) -> set[ClassValue]:
     return words if are_numbers else set()
 
 
-def with_classes(counts: Mapping[ClassValue, int], request: Request) -> Label:
-    """`counts` are the training rows of each class that any row has."""
+def with_classes(
+    counts: Mapping[ClassValue, int], weights: Mapping[ClassValue, float], request: Request
+) -> Label:
+    """`counts` are the training rows of each class that any row has, and `weights` their sums."""
     (name,) = request.labels
     known = request.earlier.label.classes if request.earlier else []
     found = sorted(counts)
@@ -76,7 +78,8 @@ def with_classes(counts: Mapping[ClassValue, int], request: Request) -> Label:
     rows = sum(counts.values())
     # The second of two classes is the positive one. True and 1 are that by their meaning.
     is_named = len(found) == 2 and isinstance(found[0], str) and not missing_among([*found, "na"])
-    if is_named and counts[found[0]] < RARE_SHARE * rows:
+    # Weights may count cases, and so show the rare class, or may only make up for its few rows.
+    if is_named and (_rare(weights, found) or _rare(counts, found)) == found[0]:
         found.reverse()
     classes = list(request.classes or [*known, *(value for value in found if value not in known)])
     if strange := counts.keys() - set(classes):
@@ -93,6 +96,11 @@ def with_classes(counts: Mapping[ClassValue, int], request: Request) -> Label:
     return Label(
         name, classes, [max(counts.get(value, 0), 0.5) / max(rows, 1) for value in classes]
     )
+
+
+def _rare(amounts: Mapping[ClassValue, float], two: Sequence[ClassValue]) -> ClassValue | None:
+    total = sum(amounts[value] for value in two)
+    return next((value for value in two if amounts[value] < RARE_SHARE * total), None)
 
 
 def class_indices(cells: Cells, array: pa.Array, classes: Sequence[ClassValue]) -> np.ndarray:

@@ -12,7 +12,7 @@ from sparktrain.tabular.columns import formats, labels, merging, tallies
 from sparktrain.tabular.columns.cells import Cells, Names, Rows, distinct, scalar_kind, simple
 from sparktrain.tabular.columns.counts import levels_of
 from sparktrain.tabular.columns.features import Describer
-from sparktrain.tabular.columns.request import Request as Request
+from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import ClassValue, Feature, Label, Role, TableSchema
 from sparktrain.tabular.columns.tallies import Draws, Path, Tally
 
@@ -56,8 +56,15 @@ class Survey:
         self._amounts: dict[str, Tally] = {}
         self._classes: Counter[ClassValue] = Counter()
         self._validation_classes: Counter[ClassValue] = Counter()
+        self._class_weights: Counter[ClassValue] = Counter()
 
-    def add(self, rows: Rows, keys: np.ndarray, trains: np.ndarray | None = None) -> Self:
+    def add(
+        self,
+        rows: Rows,
+        keys: np.ndarray,
+        trains: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+    ) -> Self:
         """`keys` are the rows' hashes. Python's work is for each column, so give many rows."""
         request = self.request
         is_labelled = labelled(rows, request)
@@ -76,7 +83,8 @@ class Survey:
 
         numbers = np.zeros(len(rows))
         if request.labels:
-            numbers = self._label_numbers(column(request.labels[0]), trains)
+            weights = None if weights is None else weights[is_labelled]
+            numbers = self._label_numbers(column(request.labels[0]), trains, weights)
         draws = Draws(trains, levels_of(keys)[is_labelled], numbers)
         for name in filter(
             None, [*(() if request.has_classes else request.labels), request.exposure]
@@ -95,15 +103,22 @@ class Survey:
             self._tallies[path].add(cells, array, draws, request.zone)
         return self
 
-    def _label_numbers(self, array: pa.Array, trains: np.ndarray) -> np.ndarray:
+    def _label_numbers(
+        self, array: pa.Array, trains: np.ndarray, weights: np.ndarray | None
+    ) -> np.ndarray:
         """Only to tell which numbers act as ids, so a rough reading of text will do."""
         name = self.request.labels[0]
         if self.request.has_classes:
             classes, places = labels.classes_of(name, array)
-            for counts, side in ((self._classes, trains), (self._validation_classes, ~trains)):
-                rows = np.bincount(places[side], minlength=len(classes))
-                for value, count in zip(classes, rows.tolist(), strict=True):
-                    counts[value] += count
+
+            def by_class(side: np.ndarray, weights: np.ndarray | None = None) -> dict:
+                sums = np.bincount(places[side], weights, len(classes))
+                return dict(zip(classes, sums.tolist(), strict=True))
+
+            self._classes.update(by_class(trains))
+            self._validation_classes.update(by_class(~trains))
+            if weights is not None:
+                self._class_weights.update(by_class(trains, weights[trains]))
             labels.check_count(name, len(self._classes))
             return labels.telling_apart(classes)[places]
         if scalar_kind(array.type) != "text":
@@ -135,6 +150,7 @@ class Survey:
         self.unlabelled_rows += other.unlabelled_rows
         self._classes.update(other._classes)
         self._validation_classes.update(other._validation_classes)
+        self._class_weights.update(other._class_weights)
         labels.check_count(", ".join(self.request.labels), len(self._classes))
         _merge(self._tallies, other._tallies)
         _merge(self._amounts, other._amounts)
@@ -193,7 +209,7 @@ class Survey:
                 self.rows -= rows
                 self.validation_rows -= validation_rows
                 self.unlabelled_rows += rows + validation_rows
-            found = [labels.with_classes(self._classes, request)]
+            found = [labels.with_classes(self._classes, self._class_weights, request)]
         else:
             found = list(map(describer.amount, request.labels))
         exposure = describer.amount(request.exposure) if request.exposure else None

@@ -9,7 +9,8 @@ import pytest
 
 import sparktrain as st
 from sparktrain.tabular.columns import formats
-from sparktrain.tabular.columns.survey import Request, Survey
+from sparktrain.tabular.columns.request import Request
+from sparktrain.tabular.columns.survey import Survey
 from tests.support.surveys import read, surveyed
 
 ZONE = "America/New_York"
@@ -49,13 +50,51 @@ def test_each_column_is_read_in_its_own_format():
     assert read_back(columns, categorical=["code"]) == expected
 
 
-def test_what_a_column_leaves_open_is_settled_by_an_option_or_a_neighbour(caplog):
+def test_what_a_column_leaves_open_is_settled_by_an_option_or_a_neighbour():
     columns = {"a": ["1.234", "7"], "b": ["0,5", "1"], "day": ["01/02/2024", "01/03/2024"]}
     expected = {"a": [1234, 7], "b": [0.5, 1], "day": days("2024-02-01", "2024-03-01")}
     assert read_back(columns, formats=["dmy"]) == expected
-    assert not caplog.records
-    assert read_back({"a": columns["a"]}) == {"a": [1.234, 7]}
-    assert "the point in '1.234' is read as a decimal point" in caplog.text
+    assert read_back({"a": columns["a"]}, formats=["point"]) == {"a": [1.234, 7]}
+    assert read_back({"a": ["0.123", "12.345", "7"]}) == {"a": [0.123, 12.345, 7]}
+
+
+def test_points_that_may_all_mark_thousands_are_read_only_where_that_changes_nothing():
+    columns = {"x": ["8.000", "12.345", "80.500", "NA"]}
+    schema, _ = surveyed(columns)
+    other, _ = surveyed(columns, formats=["comma"])
+    assert schema.features[0].edges == pytest.approx(np.divide(other.features[0].edges, 1000))
+    assert read(schema, {"x": ["90.000", "0.5", "0", ""]}) == {"x": [90, 0.5, 0, None]}
+    assert read(schema, {"x": [12.0, 99.5, None]}) == {"x": [12, 99.5, None]}
+    for cell in ("950", "50", 950, 8000.0):
+        with pytest.raises(st.DataError, match=f"'{cell}', which is not text like 8.000"):
+            read(schema, {"x": [cell]})
+        assert read(schema, {"x": [cell]}, lenient=True) == {"x": [None]}
+    # Neither another file nor a warm start may read 8.000 as 8000 for weights that learned 8.
+    later = {"x": ["8.000", "1.234.567"]}
+    survey = Survey(Request(["x"], [], False, earlier=schema)).add(pa.table(later), [0, 1])
+    for attempt in (
+        lambda: read(survey.reformatted(), later),
+        lambda: surveyed(later, earlier=schema),
+    ):
+        with pytest.raises(st.DataError, match=r"'1\.234\.567', which is no plain number"):
+            attempt()
+    settled, _ = surveyed(columns, earlier=schema, formats=["point"])
+    assert read(settled, {"x": ["950"]}) == {"x": [950]}
+    with pytest.raises(st.DataError, match=r"'y' holds numbers such as '12\.345'.* decimalMark"):
+        surveyed({"x": [1, 2, 3, 4], "y": columns["x"]})
+    with pytest.raises(st.DataError, match=r"'x' holds numbers such as '12\.345'.* decimalMark"):
+        surveyed(columns, earlier=surveyed({"x": [8000, 12_345]})[0])
+
+
+def test_addresses_and_versions_are_categories_but_a_mistyped_date_is_refused():
+    columns = {
+        "address": [f"192.168.{100 + n % 2}.{6 * n}" for n in range(30)] * 2,
+        "version": [f"{1 + n % 2}.{n % 3}.{n}" for n in range(30)] * 2,
+        "few": ["1.2.3", "1.2.10", "1.2"] * 20,
+    }
+    assert read_back(columns) == columns
+    with pytest.raises(st.DataError, match=r"holds dates, but '1\.2\.245' cannot be read"):
+        surveyed({"day": [*(f"{n}.2.24" for n in range(1, 29)), "1.2.245"]})
 
 
 @pytest.mark.parametrize(
@@ -63,6 +102,7 @@ def test_what_a_column_leaves_open_is_settled_by_an_option_or_a_neighbour(caplog
     [
         (["01/02/2024"], [], "'01/02/2024', which can be read in more than one way. Set dateOrder"),
         (["1,234", "7"], [], "'1,234', which can be read in more than one way. Set decimalMark"),
+        (["8.000", "950"], [], "'8.000', which can be read in more than one way. Set decimalMark"),
         (["13/01/2024", "01/13/2024"], [], "both '13/01/2024' and '01/13/2024'"),
         (["$5", "€5"], [], "in one unit"),
         (["5%", "5"], [], "in one unit"),

@@ -71,3 +71,17 @@ def test_nested_cells_as_arrow_spark_and_json_give_them():
     assert read_frame(schema, frame) == expected
     alone = read_frame(schema, {name: [None] for name in columns} | {"tags": [[]]})
     assert (alone["home.floor"], alone["spent"], alone["tags"]) == ([None], [set()], [set()])
+
+
+def test_sparse_columns_and_categories_of_mixed_types():
+    schema, _ = surveyed(
+        {"n": [0, 1] * 2, "b": [True, False] * 2, "c": ["7", "a"] * 2}, categorical=["c"]
+    )
+    frame = {
+        "n": pd.arrays.SparseArray([np.nan, 2.5]),
+        "b": pd.arrays.SparseArray([False, True]),
+        "c": pd.Categorical([7, "a"]),
+    }
+    assert read_frame(schema, frame) == {"n": [None, 2.5], "b": [0, 1], "c": ["7", "a"]}
+    with pytest.raises(st.DataError, match="'n' holds '1j'"):
+        read_frame(schema, frame | {"n": [1j, 2j]})
