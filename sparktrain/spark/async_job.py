@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 from sparktrain.core import watchdog
 from sparktrain.core.cluster import Cluster
 from sparktrain.core.errors import Cancelled, SparkTrainError, TrainingError
-from sparktrain.spark import adapters, faults, session
+from sparktrain.spark import adapters, faults, overrides, session
 
 Result = TypeVar("Result")
 
@@ -55,7 +55,7 @@ class AsyncJob(Generic[Result]):
     def _run(self, action: Callable[[], Result]) -> None:
         try:
             self.group.enter(self._purpose)
-            with session.sparing_idle_workers(self._spark):
+            with overrides.sparing_idle_workers(self._spark):
                 self._result = action()
         except Exception as error:
             self.error = error

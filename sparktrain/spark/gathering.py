@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparktrain.core import watchdog
 from sparktrain.core.cluster import Cluster
 from sparktrain.net import pickling
-from sparktrain.spark import adapters, session, tasks
+from sparktrain.spark import adapters, overrides, session, tasks
 from sparktrain.spark.async_job import AsyncJob
 from sparktrain.spark.broadcast import on_executor
 from sparktrain.spark.rows.partitioning import repartition_exactly
@@ -114,7 +114,7 @@ def _few_parts_a_batch(spark: SparkSession) -> AbstractContextManager[None]:
     """Before Spark 4, only rows limit an Arrow batch, so one would hold all of a join's values."""
     if pyspark.__version__ >= "4":
         return nullcontext()
-    return session.overriding(spark, "spark.sql.execution.arrow.maxRecordsPerBatch", "16", "10000")
+    return overrides.overriding(spark, "spark.sql.execution.arrow.maxRecordsPerBatch", "16")
 
 
 def _tree(answers: DataFrame, senders: int, reduction: bytes, timeout: float | None) -> DataFrame:

@@ -120,6 +120,11 @@ def jvm_of(spark_context: Any) -> Any:
     return spark_context._jvm
 
 
+def session_identity(spark: Any) -> int:
+    """`getActiveSession` wraps a classic session in a new object at each call."""
+    return hash(vars(spark).get("_jsparkSession", spark))
+
+
 def record_uncaught_errors(jvm: Any) -> Any:
     """A JVM list that gets each error which ends a thread. None if the JVM has a handler for them.
 

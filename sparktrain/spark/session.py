@@ -2,26 +2,17 @@
 
 import math
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
 from sparktrain.core import checks
 from sparktrain.core.cluster import Cluster
-from sparktrain.core.errors import ConfigError
 from sparktrain.core.watchdog import INFERENCE_TIMEOUT
 from sparktrain.net.tls import port_range
 from sparktrain.spark import private_apis
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-# Each falls back on its namesake in spark.python.worker.
-_KILLS_IDLE = "spark.sql.execution.pyspark.udf.killOnIdleTimeout"
-_IDLE_SECONDS = "spark.sql.execution.pyspark.udf.idleTimeoutSeconds"
-_override_lock = threading.Lock()
-_found: dict[tuple[int, str], list[str]] = {}  # By session and setting, what each override found.
 
 
 def setting(spark: SparkSession, name: str, default: str) -> str:
@@ -105,43 +96,6 @@ def running_tasks(spark: SparkSession, stages: list[int] | None = None) -> int:
     tracker = spark.sparkContext.statusTracker()
     infos = map(tracker.getStageInfo, tracker.getActiveStageIds() if stages is None else stages)
     return sum(info.numActiveTasks for info in infos if info is not None)
-
-
-@contextmanager
-def sparing_idle_workers(spark: SparkSession) -> Iterator[None]:
-    """Spark takes a Python worker that returns no rows for idle. Ours watch their own progress."""
-    with _override_lock:
-        kills = (id(spark), _KILLS_IDLE) in _found or is_on(spark, _KILLS_IDLE)
-    with overriding(spark, _KILLS_IDLE, "false", default="true") if kills else nullcontext():
-        if kills and is_on(spark, _KILLS_IDLE) and setting(spark, _IDLE_SECONDS, "0") != "0":
-            raise ConfigError(
-                f"{_KILLS_IDLE} would end healthy workers, which return nothing until they are "
-                "done, and this session does not let it be changed. Turn it off for the cluster."
-            )
-        yield
-
-
-@contextmanager
-def overriding(spark: SparkSession, name: str, value: str, default: str) -> Iterator[None]:
-    """A setting of the session, for this block. Of blocks that overlap, the last restores it."""
-    key = (id(spark), name)
-    with _override_lock:
-        before = setting(spark, name, default)
-        _set_if_allowed(spark, name, value)
-        _found.setdefault(key, []).append(before)
-    try:
-        yield
-    finally:
-        with _override_lock:
-            first = _found[key].pop()
-            if not _found[key]:
-                del _found[key]
-                _set_if_allowed(spark, name, first)
-
-
-def _set_if_allowed(spark: SparkSession, name: str, value: str) -> None:
-    with suppress(AnalysisException):
-        spark.conf.set(name, value)
 
 
 def size(spark: SparkSession, name: str, default: str, bare_unit: str = "") -> int:

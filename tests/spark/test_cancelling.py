@@ -10,7 +10,7 @@ import torch
 
 import sparktrain as st
 from sparktrain.core.errors import Cancelled
-from sparktrain.spark import session
+from sparktrain.spark import overrides
 from tests.support import blobs, faults
 
 pytestmark = pytest.mark.spark
@@ -184,6 +184,6 @@ def test_evaluate_outlasts_the_idle_timeout(spark, kills_idle_workers):
 
 @from_spark_4
 def test_an_idle_timeout_that_cannot_be_lifted_is_refused(spark, kills_idle_workers, monkeypatch):
-    monkeypatch.setattr(session, "_set_if_allowed", lambda *_: None)
+    monkeypatch.setattr(overrides, "_set_if_allowed", lambda *_: None)
     with pytest.raises(st.ConfigError, match="killOnIdleTimeout would end healthy workers"):
         st.evaluate(blobs.model(), blobs.frame(spark, 10), blobs.config())

@@ -248,15 +248,9 @@ def test_a_second_fit_starts_afresh(spark):
 
 
 @pytest.mark.on("connect")
-def test_overlapping_fits_restore_the_plan_cache_once(spark):
-    setting = "spark.connect.session.planCache.enabled"
-    first = adapters.of(spark).running_many_jobs()
-    second = adapters.of(spark).running_many_jobs()
-    first.__enter__()
-    with second:
-        first.__exit__(None, None, None)
-        assert spark.conf.get(setting) == "false"
-    assert spark.conf.get(setting) == "true"
+def test_the_plan_cache_is_off_while_weights_pass_through_spark(spark):
+    with adapters.of(spark).running_many_jobs():
+        assert spark.conf.get("spark.connect.session.planCache.enabled") == "false"
 
 
 @pytest.mark.parametrize("engine", ["jobs", "rounds"])

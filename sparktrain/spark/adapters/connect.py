@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
 from sparktrain.core.errors import ConfigError
-from sparktrain.spark import limits, session
+from sparktrain.spark import limits, overrides, session
 from sparktrain.spark.adapters.protocol import Adapter, JobGroup, Lifetime, Sent, Status
 
 # Connect's messages may hold 128 MiB.
@@ -83,8 +83,7 @@ class Connect(Adapter):
 
     def running_many_jobs(self) -> AbstractContextManager[None]:
         # The server's cache of plans would keep each round's weights.
-        name = "spark.connect.session.planCache.enabled"
-        return session.overriding(self.spark, name, "false", default="true")
+        return overrides.overriding(self.spark, "spark.connect.session.planCache.enabled", "false")
 
     def collect_in_turn(self, frame: DataFrame) -> list[Row]:
         return list(frame.toLocalIterator())

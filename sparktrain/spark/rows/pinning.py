@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from sparktrain.data.schema import ReadPlan
-from sparktrain.spark import private_apis, session
+from sparktrain.spark import overrides, private_apis, session
 
 _NUMBERS = (T.IntegralType, T.FloatType, T.DoubleType)
 _FIXED = (T.NumericType, T.BooleanType, T.DateType, T.TimestampType, T.TimestampNTZType)
@@ -38,8 +38,7 @@ def unmeasured(rows: DataFrame, plan: ReadPlan) -> AbstractContextManager[None]:
     is_fixed = all(isinstance(f.dataType, _FIXED) for key, f in pairs if isinstance(key, str))
     values = len(plan.columns) * int(session.setting(spark, _BATCH_ROWS, "10000"))
     if is_fixed and 0 < values <= _MOST_UNMEASURED_VALUES and spark.conf.isModifiable(_BATCH_BYTES):
-        usual = str(spark.conf.get(_BATCH_BYTES))
-        return session.overriding(spark, _BATCH_BYTES, str(2**31 - 1), usual)
+        return overrides.overriding(spark, _BATCH_BYTES, str(2**31 - 1))
     return nullcontext()
 
 
