@@ -19,6 +19,7 @@ from sparktrain.net.tls import (
     ConnectionLost,
     Credentials,
     Listener,
+    poll_milliseconds,
 )
 
 _HELLO = struct.Struct("!32sI")
@@ -150,10 +151,8 @@ class Mesh:
                     poll.unregister(descriptor)
             if not rests:
                 return
-            if not (
-                ready := [found for found, _ in poll.poll(self.timeout and self.timeout * 1e3)]
-            ):
-                peer = min(rests.values(), key=lambda rest: rest[0])[0]
+            if not (ready := [found for found, _ in poll.poll(poll_milliseconds(self.timeout))]):
+                peer = min(peer for peer, *_ in rests.values())
                 raise PeerSilent(f"task {peer} was silent for {self.timeout:g} s")
 
     @contextlib.contextmanager

@@ -148,7 +148,7 @@ class Channel:
     def _wait(self, event: int) -> None:
         if (descriptor := self.fileno()) >= 0:
             (poll := select.poll()).register(descriptor, event)
-            if not poll.poll(self.timeout and min(self.timeout * 1000, 2**31 - 1)):
+            if not poll.poll(poll_milliseconds(self.timeout)):
                 raise ConnectionLost(f"nothing moved for {self.timeout:g} s")
 
     def shut_down(self, how: int = socket.SHUT_RDWR) -> None:
@@ -208,6 +208,11 @@ class Listener:
             self._server.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._server.close()
+
+
+def poll_milliseconds(seconds: float | None) -> float | None:
+    """`poll` refuses more than fits in an int."""
+    return seconds and min(seconds * 1000, 2**31 - 1)
 
 
 def port_range(first: int, retries: int) -> range:

@@ -136,6 +136,15 @@ def test_the_driver_can_end_a_wait_for_a_peer():
         waiting.all_reduce(torch.ones(1))
 
 
+def test_a_time_limit_may_be_longer_than_poll_takes():
+    peers = meshes(2)
+    for peer in peers:
+        peer.timeout = 1e12
+    totals = [torch.ones(2**20), torch.ones(2**20)]
+    in_threads(mesh.Mesh.all_reduce, peers, totals)
+    assert all((total == 2).all() for total in totals)
+
+
 def test_a_frozen_peer_is_told_from_a_slow_one():
     peers, heartbeats = meshes(2), meshes(2)
 

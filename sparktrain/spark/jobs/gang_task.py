@@ -1,5 +1,6 @@
 """A task of a barrier job: it meets its peers, reads its workers' rows, and runs a stretch."""
 
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -110,7 +111,7 @@ def _shards(
 @contextmanager
 def _meeting(meeting: GangSpec) -> Iterator[_Peers]:
     """Spark takes a second to gather the addresses, so the task goes on meanwhile."""
-    patience = meeting.stall_timeout + _IMPORT_SECONDS
+    patience = min(meeting.stall_timeout + _IMPORT_SECONDS, threading.TIMEOUT_MAX)
     deadline = time.monotonic() + patience
 
     def outcome() -> Future[Mesh | None]:
