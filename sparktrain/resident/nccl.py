@@ -1,12 +1,7 @@
 """Whether tasks exchange through NCCL, and doing without it once it has failed."""
 
 from sparktrain.core.log import log
-from sparktrain.resident.worker_group import (
-    ExchangeBroken,
-    TaskLost,
-    TaskStalled,
-    WorkerGroup,
-)
+from sparktrain.resident.worker_group import ExchangeBroken, TaskLost, TaskStalled, WorkerGroup
 
 
 class NcclChoice:
@@ -29,7 +24,7 @@ class NcclChoice:
         backend = f"{other}, and not NCCL, because {obstacle}" if obstacle else "NCCL"
         if is_choice and backend != self._logged_backend:
             self._logged_backend = backend
-            log.debug("the workers exchange through %s", backend)
+            log.info("the workers exchange through %s", backend)
         group.join(uses_nccl)
 
     def give_up(self, error: Exception, is_persistent: bool) -> bool:

@@ -20,12 +20,7 @@ from sparktrain.resident.nccl import NcclChoice
 from sparktrain.resident.requests import Request, Requests
 from sparktrain.resident.scheduler import CannotStart, Scheduler
 from sparktrain.resident.source import NoRows
-from sparktrain.resident.worker_group import (
-    POLL_SECONDS,
-    Task,
-    TaskLost,
-    WorkerGroup,
-)
+from sparktrain.resident.worker_group import POLL_SECONDS, Task, TaskLost, WorkerGroup
 
 # How long to wait for a slot that was just freed, where doing without it costs little.
 _FREED_SECONDS = 5
@@ -75,7 +70,7 @@ class Placement:
         """All tasks, in one process group."""
         if self._joined is None:
             group = WorkerGroup(self._tasks, self._cluster, self._watch)
-            self.nccl.join(group, self._joined is not None)
+            self.nccl.join(group, is_beside_another=False)
             self._joined = group
         if len(self._tasks) != self._logged_tasks:
             self._logged_tasks = len(self._tasks)

@@ -9,9 +9,7 @@ from sparktrain.data.shuffle import Assignment
 from sparktrain.resident.server import DriverServer
 from sparktrain.resident.source import RowSource
 from sparktrain.resident.task import ConnectionInfo
-from sparktrain.resident.worker_group import (
-    Launch,
-)
+from sparktrain.resident.worker_group import Launch
 
 
 class CannotStart(TrainingError):

@@ -85,7 +85,7 @@ def gather_without_input(
 ) -> Any:
     """As `gather`, for `count` tasks that get no rows. `task` calls `on_executor`."""
     if senders * reduction.value_bytes > _direct_bytes(spark):
-        answers = spark.range(0, count, 1, count).mapInArrow(task(), tasks.CHUNKS)
+        answers = adapters.of(spark).query_without_input(count, task(), tasks.CHUNKS)
         return gather(answers, senders, reduction, purpose, when, limits)
 
     def collect() -> Iterable[Any]:

@@ -9,7 +9,7 @@ from pyspark.sql.types import IntegralType, StringType
 from sparktrain.core import checks
 from sparktrain.core.errors import DataError
 from sparktrain.model.vocabulary import MOST_IDS, Vocabulary
-from sparktrain.spark.rows.columns import Columns, check_frame
+from sparktrain.spark.rows.columns import Columns, check_frame, check_new_columns
 
 _IDS_A_CHUNK = 2**16
 # A larger vocabulary is joined by a shuffle, since a JVM needs some 100 bytes for each id.
@@ -36,9 +36,7 @@ def encode_ids(df: DataFrame, column: str, vocabulary: Vocabulary, output_col: s
     """Add each id's row as `output_col`, by a join. A null or an unknown id gets 0."""
     check_frame("df", df, may_stream=True)
     checks.require(isinstance(vocabulary, Vocabulary), "vocabulary", vocabulary, "an st.Vocabulary")
-    taken = [name.lower() for name in df.columns]
-    is_new = isinstance(output_col, str) and output_col and output_col.lower() not in taken
-    checks.require(is_new, "output_col", output_col, "a name that no other column has")
+    check_new_columns(df, output_col)
     ids = vocabulary.to_arrow()
     # In chunks, because PySpark converts a list's rows one by one.
     chunks = [(n, ids[n : n + _IDS_A_CHUNK].to_pylist()) for n in range(0, len(ids), _IDS_A_CHUNK)]

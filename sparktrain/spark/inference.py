@@ -26,7 +26,7 @@ from sparktrain.spark.broadcast import send, share
 from sparktrain.spark.describing import on_an_executor
 from sparktrain.spark.files import directory_to_read
 from sparktrain.spark.interrupts import keeping_interrupts
-from sparktrain.spark.rows.columns import Columns, check_frame
+from sparktrain.spark.rows.columns import Columns, check_frame, check_new_columns
 from sparktrain.worker.prediction import TEXT_TYPES, Prediction
 from sparktrain.worker.relay import WarningLog
 from sparktrain.worker.spec import WorkerSpec
@@ -89,7 +89,7 @@ def predict(
     )
     checks.whole("batch_size", batch_size, optional=True)
     checks.one_of("device", device, _DEVICES)
-    _check_new_columns(df, output_col, loss_col=loss_col, error_col=error_col)
+    check_new_columns(df, output_col, loss_col=loss_col, error_col=error_col)
     if config is None and loss_col is not None:
         raise ConfigError(f"loss_col={loss_col!r} needs a loss and labels. Pass the config too.")
     for name, function in (("collate", collate), ("forward", forward)):
@@ -224,15 +224,6 @@ def _plan(
 
 def _for_scoring(config: TrainingConfig) -> TrainingConfig:
     return replace(config, schedule=None)
-
-
-def _check_new_columns(df: DataFrame, output_col: str, **optional: str | None) -> None:
-    taken = [name.lower() for name in df.columns]
-    new = {"output_col": output_col} | {k: v for k, v in optional.items() if v is not None}
-    for setting, name in new.items():
-        is_new = isinstance(name, str) and name and name.lower() not in taken
-        checks.require(is_new, setting, name, "a name that no other column has")
-        taken.append(name.lower())
 
 
 def _prediction_table(

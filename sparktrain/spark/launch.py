@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,7 +12,7 @@ from sparktrain.core import timeline
 from sparktrain.core.cluster import Cluster
 from sparktrain.core.errors import ConfigError
 from sparktrain.core.log import log
-from sparktrain.data.summary import combined
+from sparktrain.data.summary import ShardSummary, combined
 from sparktrain.resident.engine import ResidentEngine
 from sparktrain.resident.scheduler import CannotStart
 from sparktrain.spark import adapters, session, warm_up
@@ -30,7 +30,7 @@ from sparktrain.worker.spec import WorkerSpec
 from sparktrain.worker.stretch_engine import StretchEngine
 
 # With fewer steps an epoch than this, one more worker adds more noise than speed.
-FEWEST_STEPS_A_WORKER = 16
+_FEWEST_STEPS_A_WORKER = 16
 _MOST_PROBED_ROWS = 2**16
 # A limit on executors is often far above what the cluster will give.
 _MOST_AWAITED_WORKERS = 32
@@ -56,8 +56,10 @@ class SparkLauncher:
         self._cluster = cluster
         self._block_rows = block_rows
         self._spark = tables.spark
-        self._rows_a_worker = spec.config.batch_size * FEWEST_STEPS_A_WORKER
-        self._obstacle = _obstacle(self._spark, cluster)
+        self._rows_a_worker = spec.config.batch_size * _FEWEST_STEPS_A_WORKER
+        self._batches_by_tokens = bool(spec.plan.batching and spec.plan.batching.max_tokens)
+        no_port = "transport='spark' opens no port" if cluster.transport == "spark" else ""
+        self._obstacle = adapters.of(self._spark).unreachable or no_port  # To resident workers.
         if self._obstacle and cluster.engine == "resident":
             raise ConfigError(f"engine='resident' cannot run: {self._obstacle}. Use engine='auto'.")
 
@@ -75,33 +77,28 @@ class SparkLauncher:
         if self._cluster.workers is not None:
             probe(self._tables, self._broadcast, 0, timeout)
             return self._load(workers)
-        if (batching := self._spec.plan.batching) and batching.max_tokens:
-            return self._load_by_tokens(workers)
         limit = min(workers * self._rows_a_worker, _MOST_PROBED_ROWS)
-        most_rows = probe(self._tables, self._broadcast, limit, timeout)
-        if most_rows is not None and most_rows < limit:
-            workers = self._workers_for(most_rows)
+        # Under `max_tokens`, only the loaded rows tell how many steps they make.
+        if not self._batches_by_tokens:
+            most_rows = probe(self._tables, self._broadcast, limit, timeout)
+            if most_rows is not None and most_rows < limit:
+                workers = max(1, most_rows // self._rows_a_worker)
         engine = self._load(workers)
-        total = combined(engine.shards)
-        # As the probe counts, so that it does not matter whether it ran.
-        rows = total.training.rows + (total.validation.rows if len(self._tables.frames) == 1 else 0)
-        rows = rows if rows < limit else total.training.rows
-        if rows and self._workers_for(rows) < len(engine.shards):
-            engine.close()
-            return self._load(self._workers_for(rows))
-        return engine
-
-    def _load_by_tokens(self, workers: int) -> Engine:
-        """Under `max_tokens`, only the loaded rows tell how many steps they make."""
-        engine = self._load(workers)
-        batches = sum(window.batches for shard in engine.shards for window in shard.windows)
-        if (busy := max(1, batches // FEWEST_STEPS_A_WORKER)) >= len(engine.shards):
+        if (busy := self._busy_workers(engine.shards, limit)) >= len(engine.shards):
             return engine
         engine.close()
         return self._load(busy)
 
-    def _workers_for(self, rows: int) -> int:
-        return max(1, math.floor(rows / self._rows_a_worker))
+    def _busy_workers(self, shards: Sequence[ShardSummary], probed_rows: int) -> int:
+        """How many the loaded rows give enough steps."""
+        if self._batches_by_tokens:
+            batches = sum(window.batches for shard in shards for window in shard.windows)
+            return max(1, batches // _FEWEST_STEPS_A_WORKER)
+        total = combined(shards)
+        # As the probe counts, so that it does not matter whether it ran.
+        rows = total.training.rows + (total.validation.rows if len(self._tables.frames) == 1 else 0)
+        rows = rows if rows < probed_rows else total.training.rows
+        return max(1, rows // self._rows_a_worker) if rows else len(shards)
 
     def _most_workers(self) -> int:
         spark = self._spark
@@ -140,7 +137,7 @@ class SparkLauncher:
         rows = RowCache(self._tables, self._spec, self._broadcast, cluster)
         with _closed_on_error(rows):
             slots = gang.slots(self._spark, cluster) if workers > 1 else 1
-            obstacle = _gang_obstacle(self._spark, cluster, workers, slots)
+            obstacle = gang.obstacle(self._spark, cluster, workers, slots)
             with timeline.phase("loading"):
                 rows.load(workers, self._block_rows)
             if not obstacle:
@@ -160,20 +157,6 @@ def _closed_on_error(loading: ResidentEngine | RowCache) -> Iterator[None]:
     except BaseException:
         loading.close()
         raise
-
-
-def _gang_obstacle(spark: SparkSession, cluster: Cluster, workers: int, slots: int) -> str:
-    if cluster.transport == "spark":
-        return "transport='spark'"
-    if workers > 1 and session.allocates_dynamically(spark):
-        return "Spark has no barrier jobs under dynamic allocation"
-    return gang.obstacle(spark, cluster, min(workers, slots))
-
-
-def _obstacle(spark: SparkSession, cluster: Cluster) -> str:
-    """Why `resident` cannot run, whatever the number of workers."""
-    no_port = "transport='spark' opens no port" if cluster.transport == "spark" else ""
-    return adapters.of(spark).unreachable or no_port
 
 
 def _workers_within_limits(spark: SparkSession) -> int:

@@ -55,7 +55,7 @@ def likely_workers(spark: SparkSession, wanted: int | None) -> int:
 
 
 def _start(spark: SparkSession, workers: int | None) -> None:
-    if session.setting(spark, "spark.python.worker.reuse", "true").lower() == "false":
+    if not session.is_on(spark, "spark.python.worker.reuse", default=True):
         return
 
     # Pickled by value, so that the tasks need not wait for this package to be shipped.

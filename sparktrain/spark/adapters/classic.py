@@ -15,10 +15,17 @@ from pyspark.sql import DataFrame, Row, SparkSession
 
 from sparktrain.spark import faults, plans, private_apis, session
 from sparktrain.spark.adapters import chunks
-from sparktrain.spark.adapters.protocol import Adapter, JobGroup, Lifetime, Sent, Status
+from sparktrain.spark.adapters.protocol import (
+    Adapter,
+    ArrowFunction,
+    JobGroup,
+    Lifetime,
+    Sent,
+    Status,
+)
 
 if TYPE_CHECKING:
-    from pyspark import RDD
+    from sparktrain.spark.adapters.protocol import Collectable
 
 _KILLS_IDLE = "spark.python.worker.killOnIdleTimeout"
 _SHORT_TRACEBACKS = "spark.sql.execution.pyspark.udf.simplifiedTraceback.enabled"
@@ -80,12 +87,10 @@ class Classic(Adapter):
         pieces = (private_apis.joined_partitions(pinned, [[index]]) for index in range(partitions))
         return [row for piece in pieces for row in piece.collect()]
 
-    def without_input(
-        self, count: int, function: Callable[[Any], Any], schema: str
-    ) -> "DataFrame | RDD[tuple[Any, ...]]":
+    def without_input(self, count: int, function: ArrowFunction, schema: str) -> "Collectable":
         """An RDD spares a new JVM the seconds that its first query and its first Arrow take."""
         if session.is_on(self.spark, _KILLS_IDLE):  # Only a query can be exempt.
-            return super().without_input(count, function, schema)
+            return self.query_without_input(count, function, schema)
         # Spark reuses a Python worker only for the same environment, so this is a query's.
         is_short = self.spark.conf.get(_SHORT_TRACEBACKS) == "true"
         environment = {"SPARK_SIMPLIFIED_TRACEBACK": "1"} if is_short else {}

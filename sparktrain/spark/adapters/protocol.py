@@ -14,6 +14,9 @@ from sparktrain.spark.private_apis import FileScan
 if TYPE_CHECKING:
     from pyspark import RDD
 
+    Collectable = DataFrame | RDD[tuple[Any, ...]]
+
+ArrowFunction = Callable[[Any], Any]
 # How long executors need a value. A lazy DataFrame may run at any later time.
 Lifetime = Literal["job", "fit", "lazy"]
 
@@ -83,11 +86,13 @@ class Adapter(Protocol):
     def collect_in_turn(self, frame: DataFrame) -> list[Row]:
         """A job for each partition, because Spark's limit on results holds for each job."""
 
-    def without_input(
-        self, count: int, function: Callable[[Any], Any], schema: str
-    ) -> "DataFrame | RDD[tuple[Any, ...]]":
-        """What an Arrow function returns in so many tasks, where it has no use for rows."""
+    def query_without_input(self, count: int, function: ArrowFunction, schema: str) -> DataFrame:
+        """What the function returns in so many tasks, where it has no use for rows."""
         return self.spark.range(0, count, 1, count).mapInArrow(function, schema)
+
+    def without_input(self, count: int, function: ArrowFunction, schema: str) -> "Collectable":
+        """The same rows, in the form that is quickest to collect."""
+        return self.query_without_input(count, function, schema)
 
     def running_tasks(self) -> int:
         return 0

@@ -12,11 +12,13 @@ from sparktrain.core import watchdog
 from sparktrain.core.errors import RowsChanged
 from sparktrain.data.loading import Splitter
 from sparktrain.data.sampler import SamplerConfig
+from sparktrain.data.schema import ReadPlan
+from sparktrain.data.shard import Arrays
 from sparktrain.data.summary import ShardSummary
 from sparktrain.net import pickling
 from sparktrain.spark import tasks
 from sparktrain.spark.broadcast import Broadcast
-from sparktrain.spark.rows.frames import training_first
+from sparktrain.spark.rows.frames import arrays_of, training_first
 from sparktrain.worker import relay
 from sparktrain.worker.evaluation import objective_for, try_rows
 from sparktrain.worker.failure import CAUGHT, Failure
@@ -75,11 +77,11 @@ def _packed(rows: pa.RecordBatch) -> bytes:
 
 
 def unpacked(
-    chunks: Iterable[tasks.Chunk], expected: ShardSummary
-) -> Iterator[tuple[int, pa.RecordBatch]]:
+    chunks: Iterable[tasks.Chunk], expected: ShardSummary, plan: ReadPlan
+) -> Iterator[tuple[int, Arrays]]:
     for _, block, payload in chunks:
         if block != SUMMARY:
-            yield block, pa.ipc.open_stream(payload).read_next_batch()
+            yield block, arrays_of(pa.ipc.open_stream(payload).read_next_batch(), plan)
             continue
         found = pickle.loads(payload)
         if isinstance(found, Failure):

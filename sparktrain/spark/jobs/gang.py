@@ -36,7 +36,7 @@ class Gang:
         self.close = rows.close
         self._rows = rows
         self._slots = size
-        self._size = self._logged_size = len(rows.shards)
+        self._size = len(rows.shards)
         self._resize(size)
         self._meeting = _meeting(rows.spark, rows.cluster)
 
@@ -75,9 +75,8 @@ class Gang:
             self._resize(slots)
 
     def _resize(self, slots: int) -> None:
-        self._size = max(1, min(slots, len(self.shards)))
-        if self._size != self._logged_size:
-            self._logged_size = self._size
+        before, self._size = self._size, max(1, min(slots, len(self.shards)))
+        if self._size != before:
             log.info("%d workers run in %d task slot(s)", len(self.shards), self._size)
 
     def _attempt(self, spec: WorkerSpec, stretch: Stretch) -> Account:
@@ -106,12 +105,16 @@ def slots(spark: SparkSession, cluster: Cluster) -> int:
     return AsyncJob(spark, "count the task slots", adapters.of(spark).slots).result(cluster)
 
 
-def obstacle(spark: SparkSession, cluster: Cluster, size: int) -> str:
-    """Why so many tasks cannot run together and reach each other, if they cannot."""
-    meeting = replace(_meeting(spark, cluster), size=size)
+def obstacle(spark: SparkSession, cluster: Cluster, workers: int, slots: int) -> str:
+    """Why the workers' tasks cannot run together and reach each other, if they cannot."""
+    if cluster.transport == "spark":
+        return "transport='spark'"
+    if workers > 1 and session.allocates_dynamically(spark):
+        return "Spark has no barrier jobs under dynamic allocation"
     met = _met.setdefault(spark, {})
-    if size <= met.get(meeting.ports, 1):
+    if (size := min(workers, slots)) <= met.get(session.ports_from(spark, cluster.port), 1):
         return ""
+    meeting = replace(_meeting(spark, cluster), size=size)
     ship_package(spark)
     answers = spark.range(size, numPartitions=size).mapInArrow(
         on_executor(gang_task.try_meeting, meeting), tasks.CHUNKS, barrier=True

@@ -23,7 +23,6 @@ from sparktrain.net.tls import Credentials
 from sparktrain.spark import private_apis, tasks
 from sparktrain.spark.broadcast import Broadcast
 from sparktrain.spark.jobs import blocks
-from sparktrain.spark.rows.frames import arrays_of
 from sparktrain.updates.collectives import Communicator
 from sparktrain.worker import stretch
 from sparktrain.worker.host import WorkerHost
@@ -102,8 +101,8 @@ def _shards(
     for rank, chunks in groupby(tasks.rows_of(batches), key=lambda chunk: chunk[0]):
         summary = summaries[rank]
         writers = [ShardWriter(plan, dict(summary.shapes)) for _ in range(2)]
-        for block, rows in blocks.unpacked(chunks, summary):
-            writers[block == blocks.VALIDATION].append(arrays_of(rows, plan))
+        for block, arrays in blocks.unpacked(chunks, summary, plan):
+            writers[block == blocks.VALIDATION].append(arrays)
         shards[rank] = Shards(writers[0].finish(), writers[1].finish(), summary)
     return shards
 

@@ -1,6 +1,6 @@
 """The tasks of a job that runs one round. Each starts from nothing, so Spark may retry it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sparktrain.data.sampler import Blocks, ShardLoader
-from sparktrain.data.shard import Decoder, ShardWriter, with_whole_groups
+from sparktrain.data.shard import Arrays, Decoder, ShardWriter, with_whole_groups
 from sparktrain.data.summary import ShardSummary
 from sparktrain.model.hooks import moved_step
 from sparktrain.model.metrics.scoring import Scores
@@ -16,7 +16,6 @@ from sparktrain.model.weights import load_weights
 from sparktrain.spark import tasks
 from sparktrain.spark.broadcast import Broadcast
 from sparktrain.spark.jobs import blocks
-from sparktrain.spark.rows.frames import arrays_of
 from sparktrain.updates.snapshot import Snapshot
 from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.updates.update import GlobalUpdate, LocalUpdate, StateAverager, merge
@@ -78,8 +77,8 @@ def take_round(
     summary = sent.shards[rank]
     held = set()
     writer = ShardWriter(spec.plan, dict(summary.shapes))
-    for block, rows in blocks.unpacked(tasks.rows_of(batches), summary):
-        writer.append(arrays_of(rows, spec.plan))
+    for block, arrays in blocks.unpacked(tasks.rows_of(batches), summary, spec.plan):
+        writer.append(arrays)
         held.add(block)
     sampler = sent.setup.sampler
     held_blocks = Blocks(np.array(sorted(held), dtype=np.int64), sent.block_rows)
@@ -126,16 +125,12 @@ def score(
     began = perf_counter()
     weights, shards, position = tasks.unpack(broadcast)
     rank = tasks.context().partitionId()
-    summary = shards[rank]
     load_weights(spec.model, weights)
-    decoder = Decoder(spec.plan, dict(summary.shapes))
-    pieces = (
-        arrays_of(rows, spec.plan) for _, rows in blocks.unpacked(tasks.rows_of(batches), summary)
-    )
     objective = objective_for(spec, device)
     objective.move_to(position, rank, len(shards))
-    held_out = map(decoder.in_memory, with_whole_groups(spec.plan, pieces))
-    scores = score_shards(spec, objective, held_out, rank)
+    decoder = Decoder(spec.plan, dict(shards[rank].shapes))
+    pieces = with_whole_groups(spec.plan, _arrays(batches, shards[rank], spec))
+    scores = score_shards(spec, objective, map(decoder.in_memory, pieces), rank)
     return scores, [perf_counter() - began]
 
 
@@ -147,10 +142,7 @@ def examine(
     if rank not in examined:
         return []
     decoder = Decoder(spec.plan, dict(shards[rank].shapes))
-    pieces = (
-        arrays_of(rows, spec.plan)
-        for _, rows in blocks.unpacked(tasks.rows_of(batches), shards[rank])
-    )
+    pieces = _arrays(batches, shards[rank], spec)
     return [examination(Subject(spec, weights, device, map(decoder.in_memory, pieces)))]
 
 
@@ -158,6 +150,10 @@ def join_scores(
     first: tuple[Scores, list[float]], second: tuple[Scores, list[float]]
 ) -> tuple[Scores, list[float]]:
     return first[0].merge(second[0]), first[1] + second[1]
+
+
+def _arrays(batches: tasks.Batches, summary: ShardSummary, spec: WorkerSpec) -> Iterator[Arrays]:
+    return (arrays for _, arrays in blocks.unpacked(tasks.rows_of(batches), summary, spec.plan))
 
 
 def _started(spec: WorkerSpec, device: torch.device, sent: RoundInput, rank: int) -> Worker:

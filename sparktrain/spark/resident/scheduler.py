@@ -15,7 +15,7 @@ from pyspark import InheritableThread
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.core.cluster import Cluster
-from sparktrain.core.errors import Cancelled, SparkTrainError, TrainingError
+from sparktrain.core.errors import Cancelled, TrainingError
 from sparktrain.core.log import log
 from sparktrain.data.shuffle import Assignment
 from sparktrain.net import pickling
@@ -149,7 +149,6 @@ class SparkLaunch:
         self._cancellation = cancellation
         # Spark gives the first reason for a cancel in the job's error, so we know our own.
         self._own_reason = f"sparktrain has no more use for it ({uuid.uuid4().hex})"
-        self._is_closed = False
         self._is_planned = False
         self._outcomes: dict[int, list[Any] | Exception] = {}
         self._job = AsyncJob(spark, "run the workers", lambda: self._run(stage(), size))
@@ -176,15 +175,15 @@ class SparkLaunch:
     def _note_if_cancelled(self, error: Exception) -> None:
         # The JVM may be gone, or another job's thread may have come first.
         with contextlib.suppress(Exception):
-            is_ours = self._is_closed or self._job.is_cancelled or self._own_reason in str(error)
+            is_ours = self._job.is_cancelled or self._own_reason in str(error)
             if not is_ours and faults.is_cancellation(error):
                 words = f"the Spark job to run the workers was cancelled: {error_summary(error)}"
                 self._cancellation.set_exception(Cancelled(words))
 
     def check(self, indices: Sequence[int]) -> None:
-        if self._job.wait(0) and isinstance(self._job.error, NoRows | SparkTrainError):
-            raise self._job.error
         if self._job.wait(0):
+            if isinstance(self._job.error, NoRows):
+                raise self._job.error
             self._job.result()
         for outcome in (self._outcomes[index] for index in indices if index in self._outcomes):
             if self._cancellation.done():
@@ -231,7 +230,6 @@ class SparkLaunch:
                 self.cancel_task(stage)
 
     def close(self, seconds: float) -> None:
-        self._is_closed = True
         if not self._job.wait(seconds):
             self._job.cancel()
 

@@ -34,6 +34,15 @@ def check_frame(name: str, frame: Any, may_stream: bool = False) -> None:
         raise ConfigError(f"{name} is a stream, which has no end. Use spark.read, or foreachBatch.")
 
 
+def check_new_columns(frame: DataFrame, output_col: str, **optional: str | None) -> None:
+    taken = [name.lower() for name in frame.columns]
+    new = {"output_col": output_col} | {k: v for k, v in optional.items() if v is not None}
+    for setting, name in new.items():
+        is_new = isinstance(name, str) and name and name.lower() not in taken
+        checks.require(is_new, setting, name, "a name that no other column has")
+        taken.append(name.lower())
+
+
 def quoted(name: str) -> Column:
     return F.col(_in_backticks(name))
 

@@ -30,6 +30,7 @@ _HARMLESS_OPTIONS = {
     *("compression", "serialization.format", "datetimerebasemode", "int96rebasemode"),
 }
 _FIELD_IDS = "spark.sql.parquet.fieldId.read.enabled"
+_UNKNOWN_PLAN: tuple[type[Exception], ...] = (*faults.SPARK_ERRORS, UnicodeDecodeError)
 _RANGE = re.compile(r"path: (\S+), range: (\d+)-(\d+), partition values: ")
 
 _derived: "weakref.WeakKeyDictionary[DataFrame, Scan]" = weakref.WeakKeyDictionary()
@@ -38,9 +39,6 @@ _derived: "weakref.WeakKeyDictionary[DataFrame, Scan]" = weakref.WeakKeyDictiona
 def derive(frame: DataFrame, scan: Scan) -> None:
     """For a DataFrame that we made, and whose plan does not show that `scan` gives its rows."""
     _derived[frame] = scan
-
-
-_UNKNOWN_PLAN: tuple[type[Exception], ...] = (*faults.SPARK_ERRORS, UnicodeDecodeError)
 
 
 def scan_of(frame: DataFrame, names: Sequence[str]) -> Scan:
