@@ -200,7 +200,7 @@ def test_rates_quantiles_and_rankings_by_their_flags(job, tmp_path):
 
 
 def test_an_interrupted_run_of_version_0_1_is_not_restarted_and_its_weights_open(job, tmp_path):
-    """Release 1 wrote the checkpoints, with this command and --max-epochs 2. Never rewrite them."""
+    """Version 0.1 wrote the checkpoints, by this command and --max-epochs 2. Never rewrite them."""
     run = shutil.copytree(FIXTURES / "table-run-v1", tmp_path / "run")
     (earlier,) = (run / "checkpoints").iterdir()
     train = ("train", "--input", PENGUINS, "--label", "species", "--output", run)

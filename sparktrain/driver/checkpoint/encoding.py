@@ -140,7 +140,7 @@ def history_columns(rounds: Sequence[Progress]) -> Tensors:
 
 def decode_history(content: bytes) -> list[Progress]:
     columns = {name: tensor.tolist() for name, tensor in decode_tensors(content).items()}
-    # These columns hold pairs of a row and a value. Release 1 wrote none of them.
+    # These columns hold pairs of a row and a value. Version 0.1 wrote none of them.
     metrics: defaultdict[float, dict[str, float]] = defaultdict(dict)
     matches = filter(None, map(_METRIC_COLUMN.fullmatch, columns))
     for match in sorted(matches, key=lambda match: int(match["index"])):
