@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from sparktrain.data.schema import is_number
+
 Values: TypeAlias = pa.Array | pa.Scalar
 
 
@@ -157,11 +159,7 @@ def _casts_alike(source: pa.DataType, target: pa.DataType) -> bool:
         # Arrow misses an overflow of its 128 bits.
         fits = types.is_decimal(source) and source.precision - source.scale + target.scale <= 38
         return fits or types.is_integer(source)
-    return all(_is_number(kind) or types.is_boolean(kind) for kind in (source, target))
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return types.is_integer(kind) or types.is_floating(kind)
+    return all(is_number(kind) or types.is_boolean(kind) for kind in (source, target))
 
 
 def _is_flat(kind: pa.DataType) -> bool:
@@ -209,13 +207,13 @@ _FUNCTIONS: dict[str, tuple[Callable[[pa.DataType], bool], Callable[..., Values]
     "Coalesce": (_is_flat, pc.coalesce),
     "NaNvl": (types.is_floating, lambda left, right: pc.if_else(_is_nan(left), right, left)),
     "Cast": (_is_flat, _cast),
-    "Add": (_is_number, pc.add_checked),
-    "Subtract": (_is_number, pc.subtract_checked),
-    "Multiply": (_is_number, pc.multiply_checked),
+    "Add": (is_number, pc.add_checked),
+    "Subtract": (is_number, pc.subtract_checked),
+    "Multiply": (is_number, pc.multiply_checked),
     "Divide": (types.is_float64, pc.divide_checked),
     "Remainder": (types.is_integer, _remainder),
-    "UnaryMinus": (_is_number, pc.negate_checked),
-    "Abs": (_is_number, pc.abs_checked),
+    "UnaryMinus": (is_number, pc.negate_checked),
+    "Abs": (is_number, pc.abs_checked),
     "Sqrt": (types.is_float64, pc.sqrt),
     "Year": (types.is_date32, lambda days: pc.year(days).cast(pa.int32())),
     "Month": (types.is_date32, lambda days: pc.month(days).cast(pa.int32())),

@@ -20,7 +20,7 @@ from sparktrain.core import watchdog
 from sparktrain.core.errors import DataError
 from sparktrain.data import crc, pushdown, shuffle, times
 from sparktrain.data.expressions import Expression, Stored, evaluate, parts_of
-from sparktrain.data.schema import Pack, alias, is_list
+from sparktrain.data.schema import Pack, alias, is_list, is_number
 
 # For each column that is read, so that a large row group is never in memory whole.
 _MOST_BUFFER_BYTES = 2**20
@@ -180,7 +180,7 @@ class Scan:
                 arrays = {name: pa.repeat(value, len(batch)) for name, value in constants.items()}
                 for name in names:
                     array = batch.column(name)
-                    is_plain = shuffle.is_number(array.type)
+                    is_plain = is_number(array.type)
                     arrays[name] = array = array if is_plain else array.cast(self.types[name])
                     if pa.types.is_temporal(array.type) and not times.are_sure(array, is_proleptic):
                         raise Unreadable(f"Spark may move {name!r} of {file.uri} between calendars")
@@ -217,7 +217,7 @@ def plain_type(kind: pa.DataType) -> pa.DataType | None:
         return pa.string()
     if kind in (pa.binary(), pa.large_binary()):
         return pa.binary()
-    is_plain = shuffle.is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal128(kind)
+    is_plain = is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal128(kind)
     return kind if is_plain else None
 
 
@@ -259,7 +259,7 @@ def _batch_rows(rows: int, chunks: list[pq.ColumnChunkMetaData]) -> int:
 def _packed(columns: list[pa.Array]) -> pa.Array:
     """Spark's `array(...)` of columns of one type."""
     rows = len(columns[0])
-    if shuffle.is_number(columns[0].type) and not any(column.null_count for column in columns):
+    if is_number(columns[0].type) and not any(column.null_count for column in columns):
         values = pa.array(np.stack([column.to_numpy() for column in columns]).T.reshape(-1))
     else:
         by_row = np.arange(rows * len(columns)).reshape(-1, rows).T.reshape(-1)

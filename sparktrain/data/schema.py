@@ -165,6 +165,10 @@ def is_list(arrow_type: pa.DataType) -> bool:
     return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_number(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_floating(arrow_type) or pa.types.is_integer(arrow_type)
+
+
 def kind_of(arrow_type: pa.DataType) -> ColumnKind:
     depth = 0
     while is_list(arrow_type):

@@ -61,8 +61,7 @@ class Shard:
 
     def rows_in(self, size: int) -> int:
         """About how many rows have so many bytes. All of them, if they are in memory."""
-        mappings = (m for parts in self.parts for part in parts for m in scratch.mappings_of(part))
-        return self.rows * size // max(size, sum(map(len, mappings)))
+        return self.rows * size // max(size, sum(map(len, self._mappings)))
 
     @property
     def keys(self) -> np.ndarray:
@@ -95,13 +94,13 @@ class Shard:
 
     def release(self) -> None:
         """Let go of the pages that have been read."""
-        for mapping in self._mappings_to_release:
-            scratch.release(mapping)
+        if sum(map(len, self._mappings)) >= _RELEASE_FROM_BYTES:
+            for mapping in self._mappings:
+                scratch.release(mapping)
 
     @cached_property
-    def _mappings_to_release(self) -> list[mmap.mmap]:
-        found = [m for parts in self.parts for part in parts for m in scratch.mappings_of(part)]
-        return found if sum(map(len, found)) >= _RELEASE_FROM_BYTES else []
+    def _mappings(self) -> list[mmap.mmap]:
+        return [m for parts in self.parts for part in parts for m in scratch.mappings_of(part)]
 
     @cached_property
     def _numbers(self) -> list[Column]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from sparktrain.core import watchdog
 from sparktrain.core.errors import DataError
+from sparktrain.data.schema import is_number
 from sparktrain.data.scratch import BatchSpool, release
 
 # The ranks that each task loads.
@@ -260,10 +261,6 @@ def _take(column: pa.Array, rows: np.ndarray) -> pa.Array:
             matrix = values.to_numpy().reshape(len(column), -1)
             return lists_of(pa.array(matrix.take(rows, axis=0).reshape(-1)), len(rows), kind)
     return column.take(rows)
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
 def lists_of(values: pa.Array, rows: int, kind: pa.DataType | None = None) -> pa.Array:

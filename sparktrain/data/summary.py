@@ -54,8 +54,7 @@ class TableSummary:
     last_draw: float | None = None
     size: int = 0
 
-    def observe(self, rows: int, decoded: Decoded, hashes: np.ndarray | None = None) -> None:
-        hashes = hashes_of(rows, decoded) if hashes is None else hashes
+    def observe(self, rows: int, decoded: Decoded, hashes: np.ndarray) -> None:
         squares = [sum(map(_sum_of_squares, parts)) for parts in decoded]
         piece = TableSummary(rows, hashes.sum(axis=1).tolist(), squares)
         piece.size = sum(_size_of(part) for parts in decoded for part in parts)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sparktrain.model.copying.copy_on_write import still_shared
+from sparktrain.model.copying.copy_on_write import is_plain, still_shared
 from sparktrain.model.weights import as_real, same
 
 K = TypeVar("K")
@@ -31,7 +31,7 @@ def differing(pairs: Iterable[tuple[K, Tensor, Tensor]]) -> set[K]:
     found = set()
     counts = {}
     for key, first, second in pairs:
-        if not (_is_plain(first) and _is_plain(second)) or _form(first) != _form(second):
+        if not (is_plain(first) and is_plain(second)) or _form(first) != _form(second):
             if not same(first, second.to(first.device)):
                 found.add(key)
         elif not still_shared(first, second):
@@ -42,11 +42,6 @@ def differing(pairs: Iterable[tuple[K, Tensor, Tensor]]) -> set[K]:
 def _bits(tensor: Tensor) -> Tensor:
     real = as_real(tensor.detach())
     return real.view(_INTEGERS[real.dtype.itemsize])
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
-    return is_dense and type(tensor) in (Tensor, nn.Parameter)
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:

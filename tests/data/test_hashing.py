@@ -19,7 +19,8 @@ def summary_of(table, piece_rows=None, floats=torch.float32, **settings):
     summary = TableSummary()
     decoder = Decoder(plan_of(table, config_of(**settings), floats))
     for piece in pieces_of(table, piece_rows):
-        summary.observe(len(piece["x"]), decoder.decode(piece))
+        rows, decoded = len(piece["x"]), decoder.decode(piece)
+        summary.observe(rows, decoded, hashes_of(rows, decoded))
     return summary
 
 

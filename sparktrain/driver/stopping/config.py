@@ -80,7 +80,7 @@ class EarlyStoppingConfig:
         scored = worker_metrics(self)
         for key, metric in watched_metrics(self).items():
             if isinstance(metric, str) and not names.is_scalar(metric):
-                names.check_name("metrics", metric, one_number=True)
+                names.check_name("metrics", metric)
             other = scored.get(key, metric)
             if other is not metric and not (isinstance(other, str) and other == str(metric)):
                 raise ConfigError(
@@ -92,7 +92,7 @@ class EarlyStoppingConfig:
         score = self.score
         if isinstance(score, str):
             if not names.is_scalar(score):
-                names.check_name("score", score, one_number=True)
+                names.check_name("score", score)
             elif self.maximize is None:
                 _refuse_without_direction(score)
             return
@@ -111,7 +111,7 @@ class EarlyStoppingConfig:
 
 def _refuse_without_direction(score: str) -> None:
     try:
-        names.check_name("score", score, one_number=True)
+        names.check_name("score", score)
     except ConfigError as error:
         raise ConfigError(
             f"{error} If validation_step or forward returns {score!r}, say whether higher is "

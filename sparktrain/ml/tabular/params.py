@@ -33,7 +33,7 @@ def _names(name: str, value: Any) -> list[str]:
 
 def _score(name: str, value: Any) -> str:
     checks.require(isinstance(value, str), name, value, "a metric's name, such as 'auc'")
-    check_name(name, value, one_number=True)
+    check_name(name, value)
     return value
 
 

@@ -13,7 +13,7 @@ from sparktrain.core.private_apis import data_address, lazy_clone
 def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy that shares the tensor's memory until either is written, if torch can make one."""
     plain = tensor.detach()
-    if not _is_plain(plain):
+    if not is_plain(plain):
         return None
     try:
         return lazy_clone(plain)
@@ -24,8 +24,8 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
 def still_shared(tensor: Tensor, copy: Tensor) -> bool:
     """True only if neither was written since `lazy_copy`. Some operations part them by reading."""
     return (
-        _is_plain(tensor)
-        and _is_plain(copy)
+        is_plain(tensor)
+        and is_plain(copy)
         and data_address(tensor) == data_address(copy)
         and tensor.storage_offset() == copy.storage_offset()
         and tensor.stride() == copy.stride()
@@ -37,10 +37,10 @@ def take_back(tensor: Tensor) -> None:
 
     A write would do that too, but some sparse kernels write in threads where torch forbids it.
     """
-    if _is_plain(tensor):
+    if is_plain(tensor):
         tensor.data_ptr()
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized
     return is_dense and (type(tensor) in (Tensor, nn.Parameter) or type(tensor.detach()) is Tensor)

@@ -112,7 +112,7 @@ class LossTracer(TorchFunctionMode):
         self._log_probabilities: dict[int, Tensor] = {}
         self._masks: dict[int, Tensor] = {}
         self._counts: dict[int, tuple[Tensor, Tensor]] = {}
-        self._numbers: set[float] = set()  # HeadCounts that were read out, as by `item`.
+        self._numbers: set[float] = set()  # Counts that were read out, as by `item`.
         self._selections: dict[int, Tensor] = {}
         self._means: dict[int, tuple[Tensor, list[Divisor]]] = {}
 

@@ -62,9 +62,10 @@ def refuse_unknown(name: str, returned: Collection[str]) -> NoReturn:
     )
 
 
-def check_name(setting: str, name: str, one_number: bool = False) -> None:
+def check_name(setting: str, name: str) -> None:
+    """That it names one of our metrics, whose value is one number."""
     metric = split(name)[1]
-    known = [key for key in _ACCUMULATORS if not one_number or key != "confusion_matrix"]
+    known = [key for key in _ACCUMULATORS if key != "confusion_matrix"]
     family = metric.partition("@")[0]
     if f"{family}@k" in known and metric != "recall" and _with_k(metric) == metric:
         raise ConfigError(f"{setting}={name!r} needs a whole number from 1, as in '{family}@10'.")
