@@ -27,14 +27,11 @@ class Translator:
         found = self._scan.column(position)
         if isinstance(found, PlanExpression):
             return self._translate(found, 0)
-        return self.stored(found)
+        return Stored(found.name, self._kind(found.dataType))
 
     def condition(self) -> Expression | None:
         node = self._scan.condition
         return None if node is None else self._translate(node, 0)
-
-    def stored(self, field: T.StructField) -> Stored:
-        return Stored(field.name, self._kind(field.dataType))
 
     def _kind(self, spark_type: T.DataType) -> pa.DataType:
         """As Spark would send it, but for what `plain_type` drops."""

@@ -20,7 +20,7 @@ _TOLERATED_CONFLICTS = 0.1
 # Copies that would be more than this part of the smaller side are spread over both.
 _LARGEST_PART = 0.2
 
-INPUTS, ANSWERS, TOGETHER = "_sparktrain_inputs", "_sparktrain_answers", "_sparktrain_together"
+_INPUTS, _ANSWERS, _TOGETHER = "_sparktrain_inputs", "_sparktrain_answers", "_sparktrain_together"
 _SIZE, _CONFLICT, _TOTAL, _NOISY = (
     f"_sparktrain_{name}" for name in ("size", "conflict", "total", "noisy")
 )
@@ -71,7 +71,7 @@ def by_values(rows: DataFrame, identity: Identity, draw: Draw, is_small: bool) -
     in_one_task = ranks or is_small
     hashed = {"content": identity.row}
     gathers = draw.method in (Method.GROUPED, Method.RANKED)
-    hashed |= {INPUTS: identity.features, ANSWERS: identity.labels} if gathers else {}
+    hashed |= {_INPUTS: identity.features, _ANSWERS: identity.labels} if gathers else {}
     kept = [name for name in rows.columns if name != "held_out"]
     rows = rows.repartition(1) if in_one_task else rows
     rows = rows.selectExpr(
@@ -85,15 +85,15 @@ def by_values(rows: DataFrame, identity: Identity, draw: Draw, is_small: bool) -
     return rows.selectExpr(*kept, f"{held_out} AS held_out")
 
 
-def with_duplicates(rows: DataFrame, fraction: float, in_one_task: bool) -> DataFrame:
-    """Adds `TOGETHER`: how many rows go to one side with this one, itself included.
+def _with_duplicates(rows: DataFrame, fraction: float, in_one_task: bool) -> DataFrame:
+    """Adds `_TOGETHER`: how many rows go to one side with this one, itself included.
 
-    `rows` has the hashes `INPUTS` and `ANSWERS`, of the features and of the labels.
+    `rows` has the hashes `_INPUTS` and `_ANSWERS`, of the features and of the labels.
     """
-    alike = f"OVER (PARTITION BY {INPUTS})"
-    conflict = f"min({ANSWERS}) {alike} != max({ANSWERS}) {alike}"
+    alike = f"OVER (PARTITION BY {_INPUTS})"
+    conflict = f"min({_ANSWERS}) {alike} != max({_ANSWERS}) {alike}"
     rows = rows.selectExpr("*", f"count(*) {alike} AS {_SIZE}", f"{conflict} AS {_CONFLICT}")
-    over = _over_all(INPUTS) if in_one_task else ""
+    over = _over_all(_INPUTS) if in_one_task else ""
     conflicts, repeats = (f"count_if({which}) {over}" for which in (_CONFLICT, f"{_SIZE} > 1"))
     totals = (
         f"count(*) {over} AS {_TOTAL}",
@@ -106,7 +106,7 @@ def with_duplicates(rows: DataFrame, fraction: float, in_one_task: bool) -> Data
         rows = rows.crossJoin(rows.selectExpr(*totals).hint("shuffle_replicate_nl"))
     most = f"{_TOTAL} * {_LARGEST_PART * min(fraction, 1 - fraction)!r}D"
     together = f"if({_NOISY} OR {_CONFLICT} OR {_SIZE} > {most}, 1, {_SIZE})"
-    return rows.selectExpr("*", f"{together} AS {TOGETHER}").drop(_SIZE, _CONFLICT, _TOTAL, _NOISY)
+    return rows.selectExpr("*", f"{together} AS {_TOGETHER}").drop(_SIZE, _CONFLICT, _TOTAL, _NOISY)
 
 
 def by_position(rows: DataFrame, fraction: float, seed: int) -> DataFrame:
@@ -134,17 +134,17 @@ _SPREAD = (
 
 
 def _spread(rows: DataFrame) -> DataFrame:
-    return rows.selectExpr("*", f"{_SPREAD} AS draw", "content AS leader", f"1 AS {TOGETHER}")
+    return rows.selectExpr("*", f"{_SPREAD} AS draw", "content AS leader", f"1 AS {_TOGETHER}")
 
 
 def _gathered(rows: DataFrame, fraction: float, in_one_task: bool) -> DataFrame:
     """Duplicates may differ in their weights, so all take the draw of one of them."""
-    leader = f"min_by(content, xxhash64(content)) OVER (PARTITION BY {INPUTS})"
+    leader = f"min_by(content, xxhash64(content)) OVER (PARTITION BY {_INPUTS})"
     rows = rows.selectExpr("*", f"{leader} AS leader", f"{_SPREAD} AS spread")
-    return with_duplicates(rows, fraction, in_one_task).withColumns(
+    return _with_duplicates(rows, fraction, in_one_task).withColumns(
         {
-            "draw": F.expr(f"if({TOGETHER} > 1, {_offset('leader')}, spread)"),
-            "leader": F.expr(f"if({TOGETHER} > 1, leader, content)"),
+            "draw": F.expr(f"if({_TOGETHER} > 1, {_offset('leader')}, spread)"),
+            "leader": F.expr(f"if({_TOGETHER} > 1, leader, content)"),
         }
     )
 
@@ -154,7 +154,7 @@ def _is_in_first(fraction: float) -> str:
     total = f"count(*) {_over_all('content')}"
     wanted = f"greatest(round({total} * {fraction!r}D), 1)"
     first = f"rank() {_over_all('content', 'ORDER BY draw, leader')}"
-    others = f"({TOGETHER} - 1)"
+    others = f"({_TOGETHER} - 1)"
     return f"{first} + {others} / 2 <= {wanted} AND {first} + {others} < {total}"
 
 

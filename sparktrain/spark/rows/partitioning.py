@@ -24,11 +24,11 @@ def _keys(partitions: int) -> list[int]:
     candidates = count()
     while len(found) < partitions:
         key = next(candidates)
-        found.setdefault(spark_hash(key) % partitions, key)
+        found.setdefault(_spark_hash(key) % partitions, key)
     return [found[partition] for partition in range(partitions)]
 
 
-def spark_hash(key: int) -> int:
+def _spark_hash(key: int) -> int:
     """Spark's `hash` of an int: Murmur3 with seed 42. Bucketed tables keep it from changing."""
     mixed = _rotated(key * 0xCC9E2D51 & _WORD, 15) * 0x1B873593 & _WORD
     state = (_rotated(42 ^ mixed, 13) * 5 + 0xE6546B64 & _WORD) ^ 4

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -26,20 +25,21 @@ from sparktrain.updates.collectives import Communicator
 END_MARKER = -1
 
 
-class SparkSource(RowSource, Protocol):
+class SparkSource(RowSource):
+    def __init__(self, tables: SplitFrames, workers: int) -> None:
+        self._tables = tables
+        self._workers = workers
+
     def frame(self, assignment: Assignment) -> DataFrame | None:
         """One partition for each task, if they need input. This may run Spark jobs."""
+        return None
 
 
-class ShuffledSource:
+class ShuffledSource(SparkSource):
     """Spark shuffles the rows into a partition for each rank, once. Later tasks read its files."""
 
     needs_input = True
     reads_whole_table = False
-
-    def __init__(self, tables: SplitFrames, workers: int) -> None:
-        self._tables = tables
-        self._workers = workers
 
     @cached_property
     def _pinned(self) -> tuple[DataFrame, int]:

@@ -108,35 +108,24 @@ class _Reader:
                 first += len(batch)
 
 
-class DirectSource:
+class DirectSource(SparkSource):
     """Workers read Parquet files themselves. A task that is running can load more ranks."""
 
     needs_input = False
     reads_whole_table = True
 
-    def __init__(self, tables: SplitFrames, workers: int, scans: Sequence[Scan]) -> None:
-        self._tables = tables
-        self._workers = workers
-        self._scans = scans
-
-    def frame(self, assignment: Assignment) -> None:
-        return None
-
     def reader(self, assignment: Assignment) -> _Reader:
         tables = self._tables
-        fraction = _fraction(tables)
-        return _Reader(tables.plan, self._workers, assignment, fraction, self._scans, tables.flag)
+        scans, fraction = tables.scans, _fraction(tables)
+        assert not isinstance(scans, Unreadable)
+        return _Reader(tables.plan, self._workers, assignment, fraction, scans, tables.flag)
 
 
-class PackedSource:
+class PackedSource(SparkSource):
     """Spark computes the rows within the workers' own tasks, with scalar columns packed."""
 
     needs_input = True
     reads_whole_table = True
-
-    def __init__(self, tables: SplitFrames, workers: int) -> None:
-        self._tables = tables
-        self._workers = workers
 
     @cached_property
     def _pinned(self) -> tuple[DataFrame, int]:
@@ -169,7 +158,7 @@ def fastest_source(
     scans = failed or tables.scans
     if not isinstance(scans, Unreadable):
         log.debug("workers read the Parquet files directly")
-        return DirectSource(tables, workers, scans)
+        return DirectSource(tables, workers)
     if reason := _gain_from_spark_shuffle(tables, workers):
         log.debug("Spark reads and shuffles the rows, because %s, and %s", scans, reason)
         return ShuffledSource(tables, workers)
