@@ -36,6 +36,7 @@ from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.review import reviewed
 from sparktrain.driver.state import FitState
 from sparktrain.driver.stopping.conditions import Condition, Limit
+from sparktrain.driver.stopping.meaning import meaning_of_score
 from sparktrain.driver.warm_start import Earlier, WarmStart
 from sparktrain.updates.optim.optimizers import Optimizers
 from sparktrain.worker.engine import Engine, Launcher
@@ -71,7 +72,12 @@ class Fit:
         optimizers = fit_config.optimizers()
         fresh = resume.fresh_state(fit_config.model, spec, optimizers)
         self._earlier = earlier
+        self._meaning = partial(
+            meaning_of_score, fit_config.model, fit_config.config, fit_config.stopping
+        )
         self._state = _first_state(fit_config.model, fresh, optimizers, earlier)
+        if isinstance(earlier, EarlyStoppingResult) and _differ(earlier._meaning, self._meaning):
+            self._state.adopt_score_name("")
         self._checkpoints: Checkpoints | None = None
         self._recognition: Recognition | None = None
         self._stored: FitState | None = None
@@ -122,8 +128,8 @@ class Fit:
                 self._loading_seconds = perf_counter() - began
                 self._timeline.enter("training")
                 ending = self._train(engine, draw, flag)
-                self._timeline.enter("closing")
                 self._review = reviewed(engine, self._fit_config, self._spec, self._state)
+                self._timeline.enter("closing")
         except Exception as error:
             if (pruned := _pruning(error)) is not None:
                 self._complete((Reason.LISTENER, None), quietly=True)
@@ -260,6 +266,7 @@ class Fit:
             loading_seconds=self._loading_seconds,
             timeline=self._timeline.seconds(),
             _review=self._review,
+            _meaning=self._meaning,
             _best=best_model,
             _last=last_model,
             _state=(loop.saved if loop else state).copy(),
@@ -277,6 +284,11 @@ def _first_state(
         state = resume.continued_state(model, fresh, earlier)
     continuing.check_unedited(model, earlier)
     return state
+
+
+def _differ(theirs: Callable[[], object] | None, ours: Callable[[], object]) -> bool:
+    """A pickled result knows only its score's name."""
+    return theirs is not None and theirs() != ours()
 
 
 def _limit_met(fit_config: FitConfig, state: FitState) -> Condition | None:

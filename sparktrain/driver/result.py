@@ -1,6 +1,7 @@
 """What a fit returns, and how that is put into words."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
@@ -90,6 +91,7 @@ class EarlyStoppingResult:
     _best: TrainedModel | None = None
     _last: TrainedModel | None = None
     _review: object = None
+    _meaning: Callable[[], dict[str, str]] | None = None  # Of its scores, for `continue_from`.
 
     @cached_property
     def best_weights(self) -> dict[str, Tensor]:
@@ -114,7 +116,7 @@ class EarlyStoppingResult:
             name: getattr(self, name)
             for name in ("best_weights", "best_model", "last_model", "best_loss_module")
         }
-        return vars(self) | models | {"_best": None, "_last": None}
+        return vars(self) | models | dict.fromkeys(("_best", "_last", "_meaning"))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The history, one row for each round. NaN where a round lacks a score or metric."""

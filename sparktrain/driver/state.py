@@ -63,6 +63,7 @@ class FitState:
         frozen: The frozen parameters as the fit began. Snapshots hold only those that changed.
         unheld: The checksums of the frozen parameters that only a model's function has.
         best_weights: All of the best model's, with those of `frozen`.
+        score_name: Empty if no later score compares with those in the history.
         optimizer: The kind that the snapshot's state belongs to, as is `outer_optimizer`.
         layout: What fixes an epoch's batches, such as the batch size and each worker's rows.
         schedule: The kinds of its schedulers, and `limits` what their length came from.
@@ -131,7 +132,7 @@ class FitState:
         totals: RoundTotals,
         elapsed: float,
         maximize: bool,
-    ) -> Progress:
+    ) -> None:
         """Move the counters past a round, and add it to the history."""
         counters = self.counters
         counters.round += 1
@@ -165,7 +166,6 @@ class FitState:
             learning_rates=totals.learning_rates,
         )
         self.history.append(progress)
-        return progress
 
     def record_score(
         self,

@@ -99,7 +99,7 @@ def _of_result(result: EarlyStoppingResult) -> WarmStart:
 def _of_directory(source: Directory) -> WarmStart:
     found, weights, parts = newest(source, ("optimizer", "outer"))
     tensors = fingerprint.tensors_of(found.fingerprint)
-    unheld = {name: facts["checksum"] for name, facts in tensors.items() if "checksum" in facts}
+    unheld = fingerprint.built_checksums(found.fingerprint)
     state = replace(encoding.decode_plain(found.state), snapshot=Snapshot(**parts), unheld=unheld)
     frozen = {name for name, facts in tensors.items() if facts["frozen"] == "True"}
     draw = state.validation.draw

@@ -23,6 +23,7 @@ from sparktrain.core.records import Reason
 from sparktrain.core.seeding import global_generators, seeded_torch
 from sparktrain.driver.result import EarlyStoppingResult, score_label
 from sparktrain.driver.stopping.conditions import InvalidLoss, MaxLoss
+from sparktrain.driver.stopping.meaning import direction_of, meaning_of_score
 from sparktrain.resident.scheduler import CannotStart
 from sparktrain.spark import adapters, faults
 from sparktrain.spark.datasets import SparkDataset, Validation
@@ -31,7 +32,6 @@ from sparktrain.spark.rows.columns import check_frame
 from sparktrain.spark.trainer import EarlyStoppingTrainer, fit_config_of, fit_on, prepare
 from sparktrain.spark.warm_up import starting_python_workers
 from sparktrain.tuning import private_apis
-from sparktrain.tuning.comparing import Conflict, check_same_meaning, direction_of, meaning_of_score
 from sparktrain.tuning.listeners import MLflowRuns, Pruning, TrialDisplay
 from sparktrain.tuning.result import (
     COMPLETE,
@@ -45,7 +45,14 @@ from sparktrain.tuning.result import (
 )
 from sparktrain.tuning.shared_dataset import FirstLoad, SharedDataset
 from sparktrain.tuning.stages import Trials, TunableStage, trials_of
-from sparktrain.tuning.study import finished_trials, queue_again, study_with, without_optunas_log
+from sparktrain.tuning.study import (
+    Conflict,
+    check_same_meaning,
+    finished_trials,
+    queue_again,
+    study_with,
+    without_optunas_log,
+)
 
 if TYPE_CHECKING:
     import optuna
@@ -313,10 +320,13 @@ class Search:
         import optuna
 
         is_pruned = not isinstance(self._study.pruner, optuna.pruners.NopPruner)
-        self._meaning = meaning_of_score(fit_config_of(trainer), is_pruned)
+        given = fit_config_of(trainer)
+        # A model that is given as a function is not built yet, so no loss refers to it.
+        model = getattr(given, "model", torch.nn.Module())
+        self._meaning = meaning_of_score(model, given.config, given.stopping, is_pruned)
         earlier = self._study.user_attrs.get(_MEANING, {})
         check_same_meaning(earlier, self._meaning, number)
-        direction = direction_of(fit_config_of(trainer))
+        direction = direction_of(given.config, given.stopping)
         if self._owns_study and not earlier:
             private_apis.set_study_direction(self._study, direction)
         if self._study.direction.name.lower() != direction:

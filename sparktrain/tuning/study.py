@@ -1,22 +1,36 @@
 """Making an Optuna study ready for a search, whether it is new or goes on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sparktrain.core import checks
+from sparktrain.core.errors import ConfigError
 from sparktrain.tuning.result import FAILED, INTERRUPTED, state_of
 
 if TYPE_CHECKING:
     import optuna
 
+_ADVICE = {
+    "score": "Give all trials the same score.",
+    "loss": "Keep it the same, or score by a metric such as 'accuracy' or 'mae'.",
+    "loss_weights": "Keep them the same, or score one output, as in score='head/loss'.",
+    "interval between scores": "Keep it the same, or pass pruner=optuna.pruners.NopPruner().",
+}
 
-def default_pruner() -> "optuna.pruners.BasePruner":
-    """Chosen by benchmarks/pruners.py."""
-    import optuna
 
-    return optuna.pruners.MedianPruner(n_startup_trials=3)
+class Conflict(ConfigError):
+    """Trials do not fit together, or with the study. It ends the search."""
+
+
+def check_same_meaning(earlier: Mapping[str, str], ours: Mapping[str, str], number: int) -> None:
+    for name, digest in ours.items():
+        if earlier.get(name, digest) != digest:
+            raise Conflict(
+                f"trial {number} differs from the study's earlier trials in its {name}, so their "
+                f"scores do not compare. {_ADVICE.get(name, 'Keep that the same in one study.')}"
+            )
 
 
 def study_with(
@@ -33,10 +47,9 @@ def study_with(
     ):
         checks.require(value is None or isinstance(value, kind), name, value, f"an Optuna {name}")
     if study is None:
+        usual = optuna.pruners.MedianPruner(n_startup_trials=3)  # Chosen by benchmarks/pruners.py.
         with without_optunas_log():
-            study = optuna.create_study(
-                sampler=optuna.samplers.TPESampler(seed=0), pruner=default_pruner()
-            )
+            study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0), pruner=usual)
     checks.require(len(study.directions) == 1, "study", study.directions, "one of one direction")
     study.sampler = sampler or study.sampler
     study.pruner = pruner or study.pruner

@@ -60,6 +60,23 @@ def test_the_best_model_stays_while_scores_can_be_compared():
         assert (other.best_epoch, len(other.scores)) == (2, 1)
 
 
+def test_another_loss_under_the_same_name_chooses_the_best_model_afresh():
+    def scored_by(smoothing):
+        return replace(iris.CONFIG, loss=torch.nn.CrossEntropyLoss(label_smoothing=smoothing))
+
+    first = fit(st.MaxEpochs(4), config=scored_by(0.0))
+    assert len(fit(st.MaxEpochs(5), config=scored_by(0.0), continue_from=first).scores) == 5
+    second = fit(st.MaxEpochs(5), config=scored_by(0.9), continue_from=first)
+    expected = scored_by(0.9).loss(second.best_model(iris.X[120:]), iris.Y[120:]).item()
+    assert second.best_score == pytest.approx(expected) and expected > first.best_score
+
+
+def test_another_lambda_chooses_the_best_model_afresh():
+    first = fit(st.MaxEpochs(1), score=lambda model: 1, maximize=False)
+    second = fit(st.MaxEpochs(2), score=lambda model: 2, maximize=False, continue_from=first)
+    assert second.best_score == 2
+
+
 def test_a_limit_that_is_already_met_warns_and_returns_the_earlier_models(caplog):
     first = fit(st.MaxEpochs(2))
     for change in ({"validation": iris.TABLE[130:]}, {"rows": iris.TABLE[:60]}, {"score": "f1"}):

@@ -11,7 +11,7 @@ from sparktrain.core.log import log
 from sparktrain.core.storage.directory import Directory
 from sparktrain.driver.checkpoint import encoding, manifest
 from sparktrain.driver.checkpoint.evidence import Evidence
-from sparktrain.driver.checkpoint.fingerprint import Fingerprint, built_checksums, tensor_subject
+from sparktrain.driver.checkpoint.fingerprint import Fingerprint, built_checksums, tensors_of
 from sparktrain.model.copying import skeleton
 from sparktrain.model.copying.building import copy_with_state, private_copy
 from sparktrain.model.loss import loss_parameters
@@ -86,16 +86,16 @@ def _differing(model: nn.Module, stored: Tensors, subjects: Fingerprint) -> list
     parameters = dict(model.named_parameters())
     keys = skeleton.state_dict_keys(model)
     built = built_checksums(subjects)
-    differing = built.keys() - set(map(tensor_subject, parameters))
+    listed = tensors_of(subjects)
+    differing = built.keys() - parameters.keys()
     for key, name in keys.items():
-        checksum = built.get(tensor_subject(name))
         if key not in stored and (
-            checksum is None or checksum != skeleton.checksum_of(parameters[name])
+            name not in built or built[name] != skeleton.checksum_of(parameters[name])
         ):
             differing.add(key)
     for key, tensor in stored.items():
         if key not in keys:
-            is_foreign = tensor_subject(key) in subjects and not loss_parameters.is_of_loss(key)
+            is_foreign = key in listed and not loss_parameters.is_of_loss(key)
         else:
             is_foreign = keys[key] in parameters and parameters[keys[key]].shape != tensor.shape
         if is_foreign:

@@ -136,21 +136,18 @@ def _without_code(subjects: Fingerprint) -> Fingerprint:
     }
 
 
-def built_checksums(stored: Fingerprint) -> dict[str, str]:
-    """By subject, those of the tensors that a function builds, and that no file holds."""
-    tensors = {s: found for s, found in stored.items() if "shape" in found}
-    return {subject: found["checksum"] for subject, found in tensors.items() if "checksum" in found}
-
-
-def tensor_subject(name: str) -> str:
-    return f"tensor {name!r}"
-
-
 def tensors_of(stored: Fingerprint) -> dict[str, dict[str, str]]:
     """The settings of each of the model's tensors, by its name."""
-    subjects = (subject.partition(" ") for subject in stored)
-    names = (ast.literal_eval(name) for kind, _, name in subjects if kind == "tensor")
-    return {name: stored[tensor_subject(name)] for name in names}
+    return {
+        ast.literal_eval(subject.removeprefix("tensor ")): settings
+        for subject, settings in stored.items()
+        if subject.startswith("tensor ")
+    }
+
+
+def built_checksums(stored: Fingerprint) -> dict[str, str]:
+    """Those of the tensors that a function builds, and that no file holds."""
+    return {name: t["checksum"] for name, t in tensors_of(stored).items() if "checksum" in t}
 
 
 def row_differences(stored: FitState, loaded: ShardSummary, plan: ReadPlan) -> list[str]:
@@ -228,7 +225,7 @@ def _changed_columns(theirs: TableSummary, ours: TableSummary, plan: ReadPlan) -
 
 def _model(model: nn.Module, frozen: Collection[str]) -> dict[str, dict[str, object]]:
     tensors: dict[str, dict[str, object]] = {
-        tensor_subject(name): {"shape": t.shape, "dtype": t.dtype, "frozen": name in frozen}
+        f"tensor {name!r}": {"shape": t.shape, "dtype": t.dtype, "frozen": name in frozen}
         for name, t in weights_of(model).items()
     }
     layers = {f"layer {path!r}": found for path, found in skeleton.layer_settings(model).items()}
@@ -236,7 +233,7 @@ def _model(model: nn.Module, frozen: Collection[str]) -> dict[str, dict[str, obj
     if outline is None or not outline.placeholders:
         return tensors | layers
     for name in outline.placeholders:
-        tensors[tensor_subject(name)]["checksum"] = outline.checksums[name]
+        tensors[f"tensor {name!r}"]["checksum"] = outline.checksums[name]
     return {_BUILT: {}} | tensors | layers
 
 

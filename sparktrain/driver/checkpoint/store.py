@@ -58,7 +58,7 @@ class Checkpoints:
         fit_fingerprint: fingerprint.Fingerprint,
         accept_changes: bool = False,
     ) -> None:
-        self._directory = directory
+        self.directory = directory
         self._model = model
         self._fingerprint = fit_fingerprint
         self._accept_changes = accept_changes
@@ -74,10 +74,6 @@ class Checkpoints:
         self._listed: set[Name] = set()
         self._has_warned = False
 
-    @property
-    def directory(self) -> Directory:
-        return self._directory
-
     def continue_from(self, earlier: FitState, origin: FitState) -> None:
         """This fit begins in `origin`, which was made from another fit's last state, `earlier`."""
         weights = skeleton.as_state_dict(self._model, origin.frozen | origin.snapshot.weights)
@@ -90,14 +86,26 @@ class Checkpoints:
 
     def resume(self) -> FitState | None:
         """This fit's newest intact state. Refuses another run's, or an unwritable directory."""
-        with locked(self._directory):
-            return self._resume()
+        with locked(self.directory):
+            names = manifest.our_files(self.directory)
+            manifests = [name for name in names if name.is_manifest]
+            self._number = _newest_number(names)
+            self._listed = set(names)
+            ours = [name for name in manifests if name.continuation == self._continuation]
+            state = manifest.newest_intact(self.directory, ours, self._load) if ours else None
+            if state is None:
+                self._check_can_begin(names, manifests)
+            # An unwritable directory must fail before the training does.
+            probe = f"{manifest.stem(0, self._continuation)}.json.part"
+            self.directory.write(probe, lambda: [])
+            self.directory.delete(probe)
+        return state
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """For as long as the fit runs. Ends when the last checkpoint is written."""
-        with locked(self._directory):
-            self._check_unchanged(manifest.our_files(self._directory))
+        with locked(self.directory):
+            self._check_unchanged(manifest.our_files(self.directory))
             try:
                 yield
             except BaseException:
@@ -107,21 +115,6 @@ class Checkpoints:
                     log.error("%s", error)
                 raise
             self.wait()
-
-    def _resume(self) -> FitState | None:
-        names = manifest.our_files(self._directory)
-        manifests = [name for name in names if name.is_manifest]
-        self._number = _newest_number(names)
-        self._listed = set(names)
-        ours = [name for name in manifests if name.continuation == self._continuation]
-        state = manifest.newest_intact(self._directory, ours, self._load) if ours else None
-        if state is None:
-            self._check_can_begin(names, manifests)
-        # An unwritable directory must fail before the training does.
-        probe = f"{manifest.stem(0, self._continuation)}.json.part"
-        self._directory.write(probe, lambda: [])
-        self._directory.delete(probe)
-        return state
 
     def check_rows(self, stored: FitState, loaded: ShardSummary, plan: ReadPlan) -> None:
         """Refuse rows that are not the stored run's."""
@@ -144,7 +137,7 @@ class Checkpoints:
         if isinstance(error, ConfigError):
             # Without a lock, another fit may have written or deleted a file of the same name.
             with suppress(ConfigError):
-                self._check_unchanged(manifest.our_files(self._directory))
+                self._check_unchanged(manifest.our_files(self.directory))
             raise TrainingError(f"a checkpoint could not be saved: {error}") from error
         if error is not None:
             raise error
@@ -156,19 +149,19 @@ class Checkpoints:
     def _check_unchanged(self, names: Iterable[Name]) -> None:
         newest = _newest_number(names)
         if newest > self._number:
-            raise shared_error(self._directory)
+            raise shared_error(self.directory)
         if newest < self._number:
             raise self._vanished_error()
 
     def _vanished_error(self) -> TrainingError:
         return TrainingError(
-            f"this fit's checkpoints have vanished from checkpoint_dir={self._directory}. "
+            f"this fit's checkpoints have vanished from checkpoint_dir={self.directory}. "
             "Something has deleted, moved or unmounted them. Stop that, and train on with "
             "continue_from=error.result and an empty directory."
         )
 
     def _write(self, contents: Sequence[_Content], plain: dict[str, Any]) -> None:
-        before = manifest.our_files(self._directory)
+        before = manifest.our_files(self.directory)
         self._check_unchanged(before)
         stem = manifest.stem(self._number + 1, self._continuation)
         intact = {name.text for name in self._listed.intersection(before)}
@@ -180,13 +173,13 @@ class Checkpoints:
             written[role] = (source, entry)
         files = {role: entry for role, (_, entry) in written.items()}
         saved = Manifest(self._fingerprint, files, plain)
-        manifest.write(self._directory, f"{stem}.json", saved)
+        manifest.write(self.directory, f"{stem}.json", saved)
         current = _names_in(f"{stem}.json", saved)
         kept = current | self._previous
         self._number += 1
         self._previous = current
         self._written = written
-        self._listed = set(manifest.our_files(self._directory))
+        self._listed = set(manifest.our_files(self.directory))
         if current - {name.text for name in self._listed}:
             raise self._vanished_error()
         # Manifests go first, so that none ever lists a deleted file or loses its marker.
@@ -197,7 +190,7 @@ class Checkpoints:
     def _delete_old(self, name: str) -> None:
         """It only takes room, and the next save tries again."""
         try:
-            self._directory.delete(name, retry=False)
+            self.directory.delete(name, retry=False)
         except StorageError as error:
             if not self._has_warned:
                 log.warning("an old checkpoint stays, because %s", error)
@@ -213,7 +206,7 @@ class Checkpoints:
                 digest.update(chunk)
                 yield chunk
 
-        self._directory.write(name, chunks)
+        self.directory.write(name, chunks)
         return {"name": name, "sha256": digest.hexdigest()}
 
     def _contents(self, state: FitState) -> Iterable[_Content]:
@@ -246,7 +239,7 @@ class Checkpoints:
         )
 
         def read(role: str) -> Tensors:
-            return encoding.decode_tensors(found.read_file(self._directory, role))
+            return encoding.decode_tensors(found.read_file(self.directory, role))
 
         # These first, so that they are out of memory when the weights come.
         parts = {
@@ -255,7 +248,7 @@ class Checkpoints:
         tensors = {role: read(role) for role in ("last", "best", "witness") if role in found.files}
         history = History()
         for index in range(len(found.files) - len(parts) - len(tensors)):
-            history += encoding.decode_history(found.read_file(self._directory, f"history-{index}"))
+            history += encoding.decode_history(found.read_file(self.directory, f"history-{index}"))
         last = skeleton.from_state_dict(self._model, tensors["last"])
         best = skeleton.from_state_dict(self._model, tensors["best"]) if "best" in tensors else {}
         parameters = dict(self._model.named_parameters())
@@ -277,7 +270,7 @@ class Checkpoints:
         """A fit may begin in an empty directory, or in the one that holds its origin."""
         if names and names[0].number > self._number + 1:
             raise ConfigError(
-                f"checkpoint_dir={self._directory} holds {names[0].text} without its manifest. "
+                f"checkpoint_dir={self.directory} holds {names[0].text} without its manifest. "
                 "Restore the .json files, or start afresh in another directory."
             )
         if manifests and not any(map(self._holds_origin, manifests)):
@@ -289,7 +282,7 @@ class Checkpoints:
 
     def _holds_origin(self, name: Name) -> bool:
         try:
-            found = manifest.read(self._directory, name.text)
+            found = manifest.read(self.directory, name.text)
         except Damaged:
             return False
         return found.files["last"]["sha256"] in self._origin_checksums
@@ -298,7 +291,7 @@ class Checkpoints:
         if differences:
             more = len(differences) - _DIFFERENCES_SHOWN
             raise ConfigError(
-                f"checkpoint_dir={self._directory} holds another run. "
+                f"checkpoint_dir={self.directory} holds another run. "
                 + " ".join(differences[:_DIFFERENCES_SHOWN])
                 + (f" There are {more} more differences." if more > 0 else "")
                 + " A second fit, such as another fold or trial, needs a new directory of its own."

@@ -10,10 +10,10 @@ from torch import nn
 
 import sparktrain as st
 from sparktrain.core import watchdog
-from sparktrain.driver.fit_config import FitConfig
 from sparktrain.driver.simulation import simulate
+from sparktrain.driver.stopping.meaning import meaning_of_score
 from sparktrain.model.metrics import validation_step
-from sparktrain.tuning.comparing import check_same_meaning, meaning_of_score
+from sparktrain.tuning.study import check_same_meaning
 from tests.support import blobs
 from tests.support.scoring import scored
 from tests.support.shards import Echo
@@ -183,9 +183,7 @@ def test_trials_whose_step_or_groups_differ_do_not_compare():
         config = blobs.config(
             validation_step=lambda model, batch: {"mrr": factor}, sampler=st.GroupSampler(column)
         )
-        return meaning_of_score(
-            FitConfig(blobs.model(), config, blobs.epochs(1, score="mrr")), False
-        )
+        return meaning_of_score(blobs.model(), config, blobs.epochs(1, score="mrr"))
 
     check_same_meaning(meaning(), meaning(), 1)
     for other, name in ((meaning(2), "validation_step"), (meaning(column="day"), "GroupSampler")):

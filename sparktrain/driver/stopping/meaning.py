@@ -1,4 +1,4 @@
-"""Whether the trials' scores mean the same, so that they can be ranked together."""
+"""Whether two fits' scores mean the same, so that they can be ranked together."""
 
 import hashlib
 import inspect
@@ -10,36 +10,35 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from sparktrain.core.config import Input
-from sparktrain.core.errors import ConfigError
+from sparktrain.core.config import Input, TrainingConfig
 from sparktrain.core.samplers import GroupSampler
-from sparktrain.driver.fit_config import FitConfig
-from sparktrain.driver.stopping.config import maximizes, score_name, worker_metrics
+from sparktrain.driver.stopping.config import (
+    EarlyStoppingConfig,
+    maximizes,
+    score_name,
+    worker_metrics,
+)
+from sparktrain.model.copying.skeleton import plain_attributes
 from sparktrain.model.loss.objective import losses_by_head
 from sparktrain.model.metrics.names import split
 from sparktrain.model.weights import MODULE_MACHINERY
 
-_ADVICE = {
-    "score": "Give all trials the same score.",
-    "loss": "Keep it the same, or score by a metric such as 'accuracy' or 'mae'.",
-    "loss_weights": "Keep them the same, or score one output, as in score='head/loss'.",
-    "interval between scores": "Keep it the same, or pass pruner=optuna.pruners.NopPruner().",
-}
+
+def direction_of(config: TrainingConfig, stopping: EarlyStoppingConfig) -> str:
+    return "maximize" if maximizes(stopping, config.minimize) else "minimize"
 
 
-class Conflict(ConfigError):
-    """Trials do not fit together, or with the study. It ends the search."""
-
-
-def direction_of(fit_config: FitConfig) -> str:
-    return "maximize" if maximizes(fit_config.stopping, fit_config.config.minimize) else "minimize"
-
-
-def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
-    """A digest of each setting that decides what a score measures."""
-    config = fit_config.config
-    stopping = fit_config.stopping
-    settings: dict[str, Any] = {"score": (direction_of(fit_config), score_name(stopping))}
+def meaning_of_score(
+    model: nn.Module, config: TrainingConfig, stopping: EarlyStoppingConfig, is_pruned: bool = False
+) -> dict[str, str]:
+    """A digest of each setting that decides what a score measures. A study stores them."""
+    settings: dict[str, Any] = {"score": (direction_of(config, stopping), score_name(stopping))}
+    # All lambdas have one name, as have the metrics of one class.
+    scorer = worker_metrics(stopping).get(score_name(stopping), stopping.score)
+    is_metric = isinstance(scorer, nn.Module)
+    settings["way of scoring"] = (
+        plain_attributes(scorer) if is_metric else getattr(scorer, "__code__", None)
+    )
     if is_pruned:
         interval = stopping.every_steps or (stopping.every_epochs or 1, stopping.every_rounds)
         settings["interval between scores"] = interval
@@ -53,24 +52,13 @@ def meaning_of_score(fit_config: FitConfig, is_pruned: bool) -> dict[str, str]:
         losses = losses_by_head(config).items()
         settings["loss"] = [loss for name, loss in losses if head in (None, str(name))]
         settings["loss_weights"] = None if head else config.loss_weights
-    # A model that is given as a function is not built yet, so no loss refers to it.
-    model = getattr(fit_config, "model", nn.Module())
     return {name: _Digest(model).of(value) for name, value in settings.items()}
 
 
-def check_same_meaning(earlier: Mapping[str, str], ours: Mapping[str, str], number: int) -> None:
-    for name, digest in ours.items():
-        if earlier.get(name, digest) != digest:
-            raise Conflict(
-                f"trial {number} differs from the study's earlier trials in its {name}, so their "
-                f"scores do not compare. {_ADVICE.get(name, 'Keep that the same in one study.')}"
-            )
-
-
 class _Digest:
-    """By value, because each trial makes its loss anew, and a closure's name hides its numbers.
+    """By value, because each trainer makes its loss anew, and a closure's name hides its numbers.
 
-    Trials differ in their models and settings, so of those that a loss refers to, only the
+    Fits differ in their models and settings, so of those that a loss refers to, only the
     attributes that its code names count.
     """
 
