@@ -63,7 +63,10 @@ def test_two_towers_recommend_unseen_movies_and_grow_for_new_ones(spark, tmp_pat
     # Ten movies at random give about 0.003.
     assert second.best_score > 0.04
 
-    top_ten = dict(towers.recommend(second.best_model, today).collect())
+    table = str(tmp_path / "top_ten")
+    spark.range(1).write.parquet(table)  # As an earlier run leaves it.
+    towers.recommend(second.best_model, today, table)
+    top_ten = dict(spark.read.parquet(table).collect())
     seen = dict(today.groupBy("userId").agg(F.collect_list("movieId")).collect())
     assert top_ten.keys() == seen.keys()
     rated = set().union(*seen.values())
