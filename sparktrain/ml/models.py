@@ -30,6 +30,8 @@ _BATCHES_AT_ONCE = 16
 class TorchModel(FittedStage, TorchParams):
     """A trained module as a pyspark.ml Model. A subclass makes columns of the module's output."""
 
+    _outputs: tuple[str, ...]
+
     @classmethod
     def from_module(cls, module: nn.Module | Callable[[], nn.Module], **params: Any) -> Self:
         """Wrap a copy of a module that was trained elsewhere, or what a function builds.
@@ -70,6 +72,10 @@ class TorchModel(FittedStage, TorchParams):
             device=self.getDevice() or "auto",
         )
         return scored.withColumns(added).drop(output)
+
+    def _converted(self) -> outputs.Converted:
+        """A module that returns `_outputs`."""
+        raise NotImplementedError
 
     def _config(self) -> TrainingConfig:
         fields = {"features": self.getFeaturesCol(), **self._held.objects}

@@ -79,16 +79,11 @@ def _with_rate(optimizer: Any, rate: float) -> Any:
     return partial(optimizer, lr=rate)
 
 
-def stopping_config(
-    stage: CheckedParams, defaults: Mapping[str, int] | None = None
-) -> EarlyStoppingConfig:
-    """`defaults` are for a stage whose own depend on the table."""
+def stopping_config(stage: CheckedParams) -> EarlyStoppingConfig:
     given = stage._value("stopping")
     conditions = list(given.conditions) if given else []
     for kind, name in ((MaxEpochs, "maxEpochs"), (Patience, "patience")):
-        count = stage._chosen(name)
-        if count is None and not given:
-            count = defaults[name] if defaults else stage._value(name)
+        count = stage._chosen(name) if given else stage._value(name)
         if count is None:
             continue
         # Changed, not built anew, so that a Patience keeps its min_delta.

@@ -19,7 +19,7 @@ from sparktrain.core.records import Progress
 from sparktrain.driver.listeners.early_stopping import EarlyStoppingListener
 from sparktrain.driver.result import EarlyStoppingResult
 from sparktrain.driver.stopping.config import EarlyStoppingConfig
-from sparktrain.ml import checkpoints, outputs, settings
+from sparktrain.ml import checkpoints, settings
 from sparktrain.ml.params import PICKLED_PARAMS, CheckedParams, TrainerParams
 from sparktrain.ml.stored.digests import digest_of
 from sparktrain.ml.stored.persistence import Contents, Persistent
@@ -131,8 +131,6 @@ class TrainingStage(TrainerParams, Persistent):
 class FittedStage(Model, CheckedParams, Persistent):
     """A trained module with the story of its fit. A subclass makes columns of its output."""
 
-    _outputs: tuple[str, ...]
-
     def __init__(self) -> None:
         super().__init__()
         self._held = Contents()
@@ -159,7 +157,7 @@ class FittedStage(Model, CheckedParams, Persistent):
         return self._result
 
     def _new_columns(self, dataset: DataFrame, row: Column) -> dict[str, Column]:
-        """By name, from the struct of `_outputs`."""
+        """By name, from the struct of the outputs."""
         added = {}
         taken = [name.lower() for name in dataset.columns]
         for param, column in self._columns(row).items():
@@ -173,10 +171,6 @@ class FittedStage(Model, CheckedParams, Persistent):
                 added[name] = column
                 taken.append(name.lower())
         return added
-
-    def _converted(self) -> outputs.Converted:
-        """A module that returns `_outputs`."""
-        raise NotImplementedError
 
     def _columns(self, row: Column) -> dict[str, Column]:
         """The new columns, by the Param that names each."""
