@@ -19,11 +19,11 @@ from sparktrain.core.storage.directory import Directory
 from sparktrain.driver.checkpoint import manifest
 from sparktrain.driver.listeners.early_stopping import EarlyStoppingListener
 from sparktrain.driver.result import EarlyStoppingResult
-from sparktrain.ml.checkpoints import below
+from sparktrain.ml.checkpoints import runs_in
 from sparktrain.ml.stored.persistence import PICKLE
 from sparktrain.ml.table.stages import FEATURES, TableInput, TableOutput, TableText
 from sparktrain.ml.tabular.models import TabularClassificationModel, TabularModel, schema_of
-from sparktrain.spark.files import SparkPath, directory_to_read, output_path
+from sparktrain.spark.files import SparkPath, output_path
 from sparktrain.tabular.columns.formats import DESCRIPTIONS
 from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 
@@ -108,11 +108,9 @@ class Output(EarlyStoppingListener):
 
 def _runs_of_version_0_1(root: str) -> list[Directory]:
     """They are known by their one input. A `TorchClassifier` names its directories alike."""
-    names = (name for name in directory_to_read(root).listing() if name.startswith("fit-"))
-    runs = (directory_to_read(below(root, name)) for name in names)
     return [
         run
-        for run in runs
+        for run in runs_in(root, "fit-")
         if any(
             FEATURES.encode() in (run.read(name.text) or b"")
             for name in manifest.our_files(run)

@@ -74,9 +74,10 @@ class RoundChecks:
         # Later epochs may differ by chance, where collate draws the labels that count.
         if self._epoch_is_weightless and spec.ends_epoch and spec.epoch == 0:
             raise DataError(
-                "no training row counted in a whole epoch: every row's weight is zero, or every "
-                "label is masked or ignored. Check the columns given as weight= and label_masks=, "
-                "and the loss's ignore_index."
+                "no training row counted in a whole epoch: in a ranking, no group has two rows "
+                "whose labels differ, so check groupCol or the sampler's column. Otherwise every "
+                "row's weight is zero, or every label is masked or ignored: check weight=, "
+                "label_masks= and the loss's ignore_index."
             )
 
 

@@ -53,8 +53,8 @@ def below(root: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{separator}{query}"
 
 
-def tabular_fits_of_0_2(root: str) -> list[Directory]:
-    names = (name for name in directory_to_read(root).listing() if name.startswith("tabular-"))
+def runs_in(root: str, prefix: str) -> list[Directory]:
+    names = (name for name in directory_to_read(root).listing() if name.startswith(prefix))
     paths = filter(has_checkpoint, (below(root, name) for name in sorted(names)))
     return list(map(directory_to_read, paths))
 

@@ -91,7 +91,8 @@ class Sides:
                 for name, hashes in self.column_hashes(rows):
                     census.add_column(name, int(hashes.min()), int(hashes.max()))
                     by_column[name] = hashes
-                census.add(self.hashes(rows, by_column.values()).rows, self._places(rows))
+                keys = self.hashes(rows, by_column.values(), weighted=False).rows
+                census.add(keys, self._places(rows))
         return census
 
     def after(self, census: Census) -> Self:
@@ -122,7 +123,7 @@ class Sides:
             return TRAINING
         if self.cuts:
             return np.searchsorted(self.cuts, self._places(rows))
-        draws = uniform(self.hashes(rows).rows) if draws is None else draws
+        draws = uniform(self.hashes(rows, weighted=False).rows) if draws is None else draws
         validates = draws < holdout.test + holdout.validation_share(self.rows)
         return np.where(draws < holdout.test, TEST, np.where(validates, VALIDATION, TRAINING))
 
@@ -163,8 +164,13 @@ class Sides:
         hashes = list(map(hashed, fields(self.request, name, column).values()))
         return hashes[0] if len(hashes) == 1 else joined(hashes, len(column), 0)
 
-    def hashes(self, rows: pa.RecordBatch, features: Iterable[np.ndarray] | None = None) -> Hashes:
-        """`features` are those of `column_hashes`, if they are at hand."""
+    def hashes(
+        self,
+        rows: pa.RecordBatch,
+        features: Iterable[np.ndarray] | None = None,
+        weighted: bool = True,
+    ) -> Hashes:
+        """`features` are those of `column_hashes`, if at hand. Copies may differ in weight."""
         count, seed = len(rows), self.holdout.seed
         if features is None:
             features = (hashes for _, hashes in self.column_hashes(rows))
@@ -173,7 +179,7 @@ class Sides:
             labels = list(map(pa.array, self.as_read.targets(rows).reshape(count, -1).T))
         inputs = joined(features, count, seed)
         answers = joined(map(hashed, labels), count, seed)
-        others = [self.weights(rows)] if self.weight else []
+        others = [self.weights(rows)] if self.weight and weighted else []
         others += [self._places(rows)] if self.holdout.time or self.holdout.group else []
         rest = [hashed(pa.array(values)) for values in others]
         return Hashes(inputs, answers, joined([inputs, answers, *rest], count, seed))

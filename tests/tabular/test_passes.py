@@ -50,6 +50,14 @@ def test_duplicates_stay_on_one_side_whatever_their_weights():
     assert np.bincount(found.ravel()) == pytest.approx([180, 60, 60], abs=10)
 
 
+@pytest.mark.parametrize("distinct", [12_000, 110_000], ids=["many copies", "few copies"])
+def test_so_do_those_of_a_large_table(distinct):
+    row = np.arange(120_000)
+    table = pa.table({"x": row % distinct, "y": row % distinct % 7 < 3, "w": 1 + row})
+    found = sides_of(table, settled(table, weight="w"), 50_000)
+    np.testing.assert_array_equal(found, found[row % distinct])
+
+
 @pytest.mark.parametrize("rows", [1000, 150_000])
 def test_copies_that_disagree_on_their_labels_are_spread(rows):
     row = np.arange(rows)

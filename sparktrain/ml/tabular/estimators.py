@@ -1,6 +1,7 @@
 """Stages that learn from a table's raw columns."""
 
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from pyspark.ml import Estimator
@@ -14,6 +15,7 @@ from sparktrain.ml import outputs, settings
 from sparktrain.ml.tabular.fitting import Training
 from sparktrain.ml.tabular.models import (
     TabularClassificationModel,
+    TabularModel,
     TabularRankingModel,
     TabularRegressionModel,
 )
@@ -31,6 +33,7 @@ from sparktrain.spark.rows.columns import check_frame
 from sparktrain.spark.warm_up import starting_python_workers
 from sparktrain.tabular import contributions
 from sparktrain.tabular.columns.schema import Role
+from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.passes import Sides
 from sparktrain.tuning.stages import TunableStage
 
@@ -57,9 +60,11 @@ def prepare(
     stage: TabularEstimator, dataset: DataFrame, sides: Sides | None = None
 ) -> PreparedTable:
     """Split and survey the table, by the stage's Params or by changed `sides`."""
+    began = perf_counter()
     check_frame("dataset", dataset)
     stage._settings()  # Refuses what cannot go together, before any job.
     sides, unsendable = (sides, {}) if sides else stage._sides(dataset)
+    _check_unseen(sides.holdout, stage.getInitialModel())
     for name, role in unsendable.items():
         log.warning("column %r is ignored: %s", name, role.reason)
     with (
@@ -69,7 +74,20 @@ def prepare(
         table = stage._prepared(dataset, sides)
     if stage.getContributionCol():
         contributions.keys(table.schema)  # Refuses before training what transform would.
-    return replace(table, roles=table.roles | unsendable)
+    return replace(table, roles=table.roles | unsendable, seconds=perf_counter() - began)
+
+
+def _check_unseen(holdout: Holdout, earlier: TabularModel | None) -> None:
+    """A table may share rows with the earlier one, so only its own draw holds out unseen ones."""
+    if earlier is None or not holdout.is_drawn or holdout.time:
+        return
+    if earlier.getRefit() or earlier.getSeed() != holdout.seed:
+        cause = "refit=True" if earlier.getRefit() else f"seed={earlier.getSeed()}"
+        raise ConfigError(
+            f"initialModel has {cause}, so it may have trained on the rows that this fit would "
+            "draw to validate. Name rows that it has not seen, with validationIndicatorCol "
+            "(--split-by-time), or start from a model with this seed and no refit."
+        )
 
 
 class TabularClassifier(

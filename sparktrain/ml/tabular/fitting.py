@@ -99,6 +99,8 @@ class Training:
         )
         contents = Contents(facts={"roles": [*self._table.roles.items()]})
         model = stage._filled(stage._model_type(), result, contents, remedy)
+        if result.timeline:
+            result.timeline["preparing"] += self._table.seconds
         network = result.best_model
         assert isinstance(network, TabularNetwork)
         model._trained = Predictor(network, schema=self._table.schema)
@@ -126,11 +128,12 @@ class Training:
         prefix = checkpoints.TABLE_PREFIX
         with stage._fitting(rows, plan.config, table.validation, identity, prefix) as directory:
             is_new = directory and not checkpoints.has_checkpoint(directory)
-            if is_new and (older := checkpoints.tabular_fits_of_0_2(root)):
+            if is_new and (older := checkpoints.runs_in(root, "tabular-")):
                 raise ConfigError(
                     f"{older[0]} holds a run that sparktrain 0.2 began, on columns that this "
-                    "version reads in another way. Finish it with sparktrain 0.2, whose model this "
-                    "version opens, or move that directory away to start afresh."
+                    "version reads in another way. Finish it with sparktrain 0.2 if you need its "
+                    "model, which this version opens. Then move it, and any other tabular-* beside "
+                    "it, away."
                 )
             yield directory
 

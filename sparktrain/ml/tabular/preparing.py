@@ -36,6 +36,7 @@ class PreparedTable:
     Attributes:
         counts: The rows of each side: `TRAINING`, `VALIDATION`, `TEST` and `UNLABELLED`.
         checksum: Of the rows with their sides, in any order.
+        seconds: What the split and the survey took.
     """
 
     schema: TableSchema
@@ -44,6 +45,7 @@ class PreparedTable:
     checksum: int
     sides: Sides
     raw: RawRows
+    seconds: float = 0.0
 
     @property
     def rows(self) -> int:
@@ -131,11 +133,12 @@ def _with_census(frame: DataFrame, raw: RawRows, sides: Sides) -> tuple[RawRows,
         return raw, sides
     rows_a_group = min(_ROWS_A_GROUP, _CELLS_A_GROUP / len(sides.columns))
     columns = Columns(frame)
-    # Spark cannot hash these.
+    # Spark cannot hash maps and variants, and copies may differ in a field that is left out.
     keys = [
         name
         for name in sides.request.names
         if name not in sides.constants
+        and not sides.request.leaves_out_part_of(name)
         and not any(word in columns.spark_type(name).simpleString() for word in ("map<", "variant"))
     ]
     return raw.grouped(math.ceil(census.rows / rows_a_group), keys), sides

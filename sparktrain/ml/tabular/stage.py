@@ -13,13 +13,8 @@ from sparktrain.ml.params import accessors, instance, param
 from sparktrain.ml.stages import TrainingStage
 from sparktrain.ml.stored.persistence import Contents
 from sparktrain.ml.tabular import preparing
-from sparktrain.ml.tabular.models import (
-    TabularModel,
-    schema_of,
-)
-from sparktrain.ml.tabular.params import (
-    TabularParams,
-)
+from sparktrain.ml.tabular.models import TabularModel, schema_of
+from sparktrain.ml.tabular.params import TabularParams
 from sparktrain.ml.tabular.preparing import PreparedTable
 from sparktrain.spark import session
 from sparktrain.spark.rows.columns import Columns
@@ -151,7 +146,7 @@ class TabularStage(TrainingStage, TabularParams):
     def _adopt(self, contents: Contents) -> None:
         super()._adopt(contents)
         if contents.files:
-            model = self._model_type()
+            model = self._model_type().setParams(seed=self.getSeed())
             model._adopt(Contents(facts=contents.facts, files=contents.files))
             self.setInitialModel(model)
 

@@ -61,6 +61,9 @@ class Request:
         names = (".".join(map(str, path[:depth])) for depth in range(2, len(path) + 1))
         return any(name.lower() in self._left_out for name in names)
 
+    def leaves_out_part_of(self, column: str) -> bool:
+        return any(name.startswith(f"{column.lower()}.") for name in self._left_out)
+
     def kind_of(self, name: str, column: str) -> str | None:
         """The kind that the user or the earlier model gives to this part of a column."""
         return self._kinds.get(name.lower()) or self._kinds.get(column.lower())

@@ -1,6 +1,7 @@
 """TabularClassifier and TabularRegressor on Spark."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ from sklearn import metrics
 
 import sparktrain as st
 from sparktrain.ml import TabularClassifier, TabularRanker, TabularRegressor
+from sparktrain.ml.tabular import preparing
 from sparktrain.ml.tabular.estimators import prepare, sides_of
 from sparktrain.ml.tabular.fitting import Training
+from sparktrain.tabular.passes import VALIDATES
 from tests.support.customers import FEATURES, QUICK, customers, frame_of, stage
 from tests.support.pipelines import arrays
 
@@ -97,6 +100,29 @@ def test_a_warm_start_begins_where_the_model_ended_and_learns_a_new_category(
     assert warm.bestScore < before / 2 and warm.history[0].epoch == 0
     with pytest.raises(st.ConfigError, match=r"initialModel has hiddenLayers=\[16\]"):
         stage(initialModel=model, hiddenLayers=[4]).fit(frame)
+
+
+def test_a_warm_start_draws_no_validation_rows_that_the_model_may_have_learned(model, raw):
+    for earlier in ({"refit": True}, {"seed": 7}):
+        nightly = stage(initialModel=model.copy().setParams(**earlier), validationIndicatorCol=None)
+        with pytest.raises(st.ConfigError, match=f"initialModel has {min(earlier)}=.*Indicator"):
+            nightly.fit(raw)
+
+
+@pytest.mark.long
+def test_the_timeline_counts_the_survey(raw):
+    table = prepare(classifier := stage(maxEpochs=1), raw)
+    timeline = Training(classifier, replace(table, seconds=1e6)).fit().result.timeline
+    assert table.seconds > 0 and timeline["preparing"] > 1e6
+
+
+@pytest.mark.long
+def test_copies_that_differ_in_an_ignored_field_stay_on_one_side(spark, monkeypatch):
+    monkeypatch.setattr(preparing, "_ROWS_A_GROUP", 100)
+    columns = ["struct(id, id % 100 AS age) AS person", "id % 100 AS x", "id % 2 AS label"]
+    classifier = TabularClassifier(ignoredCols=["person.id"])
+    rows = prepare(classifier, spark.range(400).selectExpr(*columns)).frame.collect()
+    assert len(rows) == 400 and len({(row[0][0], row[VALIDATES]) for row in rows}) == 100
 
 
 def test_the_survey_is_one_pass_and_of_the_training_rows(spark, tmp_path):

@@ -153,3 +153,9 @@ def test_a_ranking_learns_the_order_within_groups_and_not_their_levels():
     network = fitted([X], {"numbers": x}, labels, groups, objective="ranking")
     scores = network(numbers=torch.tensor(x)).reshape(-1, 10)
     assert metrics.ndcg_score(labels.reshape(-1, 10), scores) > 0.99
+
+
+def test_a_ranking_of_one_row_groups_is_refused_by_its_groups():
+    rows = np.arange(200)
+    with pytest.raises(st.DataError, match=r"no group has two rows whose labels differ.*groupCol"):
+        fitted([X], {"numbers": rows[:, None] / 200}, rows % 3, rows, objective="ranking")
