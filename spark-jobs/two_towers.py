@@ -112,16 +112,20 @@ def train(
     return result
 
 
-def recommend(model: TwoTowers, ratings: DataFrame, table: str) -> None:
-    """Write each user's ten best unseen movies, as an array of ids."""
-    st.predict(
+def recommend(model: TwoTowers, ratings: DataFrame) -> DataFrame:
+    """Each user's ten best unseen movies, as an array of ids."""
+    return st.predict(
         model,
         histories(ratings, model.ids),
         CONFIG,
         output_col="movieIds",
         forward=lambda model, seen: model.ids.ids(model.top_ten(seen)),
         output_type="array<string>",
-    ).drop("seen").write.parquet(table, mode="overwrite")
+    ).drop("seen")
+
+
+def write_top_ten(model: TwoTowers, ratings: DataFrame, table: str) -> None:
+    recommend(model, ratings).write.parquet(table, mode="overwrite")
 
 
 def read_ratings(spark: SparkSession, path: str | None) -> DataFrame:
@@ -152,7 +156,7 @@ def main() -> None:
         ratings = read_ratings(spark, args.input)
         result = train(ratings, args.output, args.earlier, args.epochs)
         top_ten = f"{args.tables or args.output}/top_ten"
-        recommend(result.best_model, ratings, top_ten)
+        write_top_ten(result.best_model, ratings, top_ten)
         spark.read.parquet(top_ten).show(5, truncate=False)
     print(f"Validation NDCG@10 {result.best_score:.4f} after {result.best_epoch + 1} epoch(s)")
     print(f"The model is in {args.output}, and each user's top ten in {top_ten}")

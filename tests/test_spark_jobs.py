@@ -65,7 +65,7 @@ def test_two_towers_recommend_unseen_movies_and_grow_for_new_ones(spark, tmp_pat
 
     table = str(tmp_path / "top_ten")
     spark.range(1).write.parquet(table)  # As an earlier run leaves it.
-    towers.recommend(second.best_model, today, table)
+    towers.write_top_ten(second.best_model, today, table)
     top_ten = dict(spark.read.parquet(table).collect())
     seen = dict(today.groupBy("userId").agg(F.collect_list("movieId")).collect())
     assert top_ten.keys() == seen.keys()
