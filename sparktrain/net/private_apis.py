@@ -21,6 +21,12 @@ def is_subimport(module: str, name: str) -> bool:
     return name == "subimport" and "cloudpickle" in module.split(".")
 
 
+def home_of(module: str, name: str) -> str:
+    """PySpark 3.5 has some of the functions that PySpark 4's pickles name in another module."""
+    is_elsewhere = module == cloudpickle.cloudpickle.__name__ and name.endswith("_setstate")
+    return cloudpickle.CloudPickler.__module__ if is_elsewhere else module
+
+
 def rescoped(reduced: Any, closure: Any, module_globals: Any) -> Any:
     """cloudpickle's rule for a function, with these cells and, unless None, these globals."""
     create, (code, namespace, name, defaults, _), (attributes, slots), *rest = reduced

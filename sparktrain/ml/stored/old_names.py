@@ -198,7 +198,7 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if not _is_ours(module):
-            found = super().find_class(module, name)
+            found = super().find_class(private_apis.home_of(module, name), name)
             return partial(_import, found) if private_apis.is_subimport(module, name) else found
         try:
             return resolve(module, name)

@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow as pa
@@ -66,6 +67,7 @@ def test_a_model_given_as_a_function_trains_with_its_listeners():
 
 
 @needs_its_python
+@pytest.mark.skipif(version("optuna") < "5", reason="it holds a sampler that Optuna 5 pickled")
 def test_a_score_that_holds_a_trainer_a_result_and_a_search_is_called():
     objects = contents("pipeline/stages/2_*").objects
     result = learnt(objects["module"](1, 1), score=objects["stopping"].score)

@@ -28,6 +28,7 @@ NEW = customers(30, seed=3)
 EXPECTED = json.loads((FIXTURES / "tabular-v1" / "expected.json").read_text())
 
 
+@pytest.mark.skipif(np.__version__ == "1.26.0", reason="it opens no array that NumPy 2 pickled")
 def test_pickled_models_predict_as_they_did():
     """The pickle holds what 0.2 opened of tabular-v1's export: for serving, and for a stage."""
     content = (FIXTURES / "tabular-objects-v1" / "models.pickle").read_bytes()
