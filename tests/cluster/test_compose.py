@@ -42,10 +42,24 @@ def test_the_demo_trains_on_the_master_and_the_workers():
             prefix, _ = stack.enter_context(container(host, hosts[0]))
             stack.enter_context(processes.running([*prefix, *services[service]["command"]]))
         prefix, files = stack.enter_context(container(client, hosts[0]))
-        printed = run(*prefix, *services["demo"]["command"])
+        demo = [*prefix, *services["demo"]["command"]]
+        ended = subprocess.run(demo, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        print(printed := ended.stdout)
+        assert ended.returncode == 0
         weights = load_file(f"{files}/output/model.safetensors")
 
-    print(printed)
+    # The demo would also learn on a slower engine, if the containers could not reach each other.
+    assert "rows on 2 resident worker(s)" in printed
     ours, baseline = map(float, re.findall(r"0\.\d{4}$", printed, re.MULTILINE)[-2:])
     assert ours > baseline > 0.65
     assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_a_job_in_the_working_directory_imports_the_installed_package():
+    name = run("buildah", "from", "localhost/sparktrain")
+    try:
+        program = "import sparktrain; print(sparktrain.__file__)"
+        file = run("buildah", "run", "--network=none", name, "--", "python3", "-c", program)
+    finally:
+        run("buildah", "rm", name)
+    assert file.endswith("/site-packages/sparktrain/__init__.py")
