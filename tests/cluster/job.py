@@ -8,6 +8,7 @@ from pathlib import Path
 from pyspark.sql import SparkSession
 
 import sparktrain as st
+from benchmarks.standalone import wait_for_executors
 from tests.support import blobs, faults
 
 folder = Path(sys.argv[1])
@@ -38,7 +39,13 @@ def fit(spark, *listeners):
 
 
 # The shuffle files of a host that is cut off are computed again once Spark has given it up.
-TIMEOUTS = {"spark.network.timeout": "20s", "spark.network.timeoutInterval": "5s"}
+TIMEOUTS = {
+    "spark.network.timeout": "20s",
+    "spark.network.timeoutInterval": "5s",
+    # By default an executor's first heartbeat may take all of those 20 s.
+    "spark.executor.heartbeatInterval": "2s",
+}
 
 with SparkSession.builder.config(map=TIMEOUTS).getOrCreate() as spark:
+    wait_for_executors(spark, 2)
     (folder / "results").write_text(json.dumps([fit(spark), fit(spark, WaitForTheCut())]))
