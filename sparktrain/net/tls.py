@@ -29,7 +29,15 @@ def as_connection_lost() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConnectionLost(str(error) or "the connection was closed") from error
+        raise _lost(error) from error
+
+
+def _lost(error: Exception) -> ConnectionLost:
+    """From OpenSSL 3.4 on, Python may leave the error in this thread's queue, where it would fail
+    the next wait on a healthy connection. A refused list of ciphers empties that queue."""
+    with contextlib.suppress(ssl.SSLError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none")
+    return ConnectionLost(str(error) or "the connection was closed")
 
 
 @dataclass(frozen=True)
@@ -137,12 +145,12 @@ class Channel:
             with self._lock:
                 while rest:
                     if not (count := move(rest[: 2**30])):
-                        raise ConnectionLost("the connection was closed")
+                        raise ConnectionError
                     rest = rest[count:]
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             pass
         except (OSError, ValueError) as error:  # The second is for a socket that we have closed.
-            raise ConnectionLost(str(error)) from error
+            raise _lost(error) from error
         return rest
 
     def _wait(self, event: int) -> None:

@@ -16,6 +16,12 @@ LARGE = torch.arange(300_000.0).view(500, 600)
 
 @pytest.fixture
 def ends():
+    with connected() as pair:
+        yield pair
+
+
+@contextlib.contextmanager
+def connected():
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(
             contextlib.closing(DriverServer("127.0.0.1", "127.0.0.1", range(1)))
@@ -89,3 +95,12 @@ def test_half_a_tensor_is_a_lost_connection(ends, stalls):
         worker.close()
     with pytest.raises(ConnectionLost):
         driver.receive()
+
+
+def test_a_lost_connection_leaves_the_others_of_its_thread_alone(ends):
+    with connected() as (ours, theirs):
+        theirs.close()
+        with pytest.raises(ConnectionLost):
+            while True:
+                ours.send("alive")
+        assert len(ends[0].channel.receive_some(memoryview(bytearray(8)))) == 8

@@ -96,7 +96,7 @@ def test_an_altered_byte_is_a_lost_peer():
         return data[:-1] + bytes([data[-1] ^ 1]) if has_met.is_set() else data
 
     def take_part(peer):
-        with pytest.raises(PeerLost, match=r"record mac|closed|reset|pipe|EOF"):
+        with pytest.raises(PeerLost, match=r"record mac|record layer|closed|reset|pipe|EOF"):
             peer.all_reduce(torch.ones(1000))
 
     with through_a_wire(flip) as (peers, _):
