@@ -34,6 +34,7 @@ from sparktrain.updates import defaults
 from sparktrain.updates.local_sgd import synchronizer_for
 from sparktrain.updates.optim.optimizers import Optimizers, sparse_parameters
 from sparktrain.updates.optim.schedule import Schedule
+from sparktrain.updates.strategy import UpdatesStrategy
 from sparktrain.worker.engine import Capabilities
 from sparktrain.worker.spec import RoundSpec, Setup
 from sparktrain.worker.stretch import STRETCH_BYTES, state_bytes
@@ -54,6 +55,15 @@ def schedule_at(
     schedule = Schedule(config, optimizers, run, score_name(stopping), maximize)
     schedule.catch_up(state.counters.optimizer_steps, state.counters.epoch, state.history)
     return schedule
+
+
+def _sentence(run: Run) -> str:
+    held_out = f" and {run.validation_rows:,} validation" if run.validation_rows else ""
+    workers = f"{run.workers} {run.engine} worker{'s' * (run.workers > 1)}"
+    steps = run.strategy.local_steps
+    is_plain = run.strategy == UpdatesStrategy.parameter_averaging(steps)
+    strategy = f"rounds of {steps} step{'s' * (steps > 1)}" if is_plain else run.strategy
+    return f"{run.rows:,} training{held_out} rows on {workers}; {strategy}"
 
 
 class TrainingPlan:
@@ -98,11 +108,7 @@ class TrainingPlan:
         self.run = self._describe(counters, sum(shard.validation.rows for shard in shards))
         self.schedule = schedule_at(fit_config, optimizers, self.run, state)
         state.adopt_schedule(self.schedule.kinds, self._limits)
-        log.info(
-            f"{self.run.rows:,} rows on %d %s worker(s); %s%s",
-            *(len(shards), engine.name),
-            *("" if fit_config.strategy else "chosen strategy: ", self._strategy),
-        )
+        log.info("%s", _sentence(self.run))
 
     def next_rounds(self, state: FitState) -> list[RoundSpec]:
         """The rounds to send at once, so that the workers need not wait for the driver."""

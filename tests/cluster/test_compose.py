@@ -49,7 +49,7 @@ def test_the_demo_trains_on_the_master_and_the_workers():
         weights = load_file(f"{files}/output/model.safetensors")
 
     # The demo would also learn on a slower engine, if the containers could not reach each other.
-    assert "rows on 2 resident worker(s)" in printed
+    assert "rows on 2 resident workers" in printed
     ours, baseline = map(float, re.findall(r"0\.\d{4}$", printed, re.MULTILINE)[-2:])
     assert ours > baseline > 0.65
     assert all(tensor.isfinite().all() for tensor in weights.values())

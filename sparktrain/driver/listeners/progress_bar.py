@@ -78,7 +78,7 @@ class ProgressLines(EarlyStoppingListener):
             log.info("epoch %d, round %d: %s", progress.epoch, progress.round, standing)
 
     def on_completion(self, result: EarlyStoppingResult) -> None:
-        log.info("%s", sentence(result))
+        _log_result(result)
 
 
 class ProgressBar(EarlyStoppingListener):
@@ -111,6 +111,12 @@ class ProgressBar(EarlyStoppingListener):
                 self._bar.total = self._bar.n
             self._bar.close()
             self._bar = None
+        _log_result(result)
+
+
+def _log_result(result: EarlyStoppingResult) -> None:
+    # Of a fit that fails before its first round, the error says all.
+    if result.history or result.reason != "error":
         log.info("%s", sentence(result))
 
 

@@ -3,6 +3,7 @@ import sys
 import time
 
 import pytest
+from torch import nn
 
 import sparktrain as st
 from sparktrain.driver import fit, loop
@@ -18,6 +19,25 @@ def test_without_a_terminal_each_score_and_epoch_is_a_log_line(caplog):
     assert [line.split(":")[0][-1] for line in lines] == ["1", "2", "3", "5"]
     assert f"validation loss {result.scores[0].value:.4g}" in lines[0]
     assert last.startswith("stopped by MaxEpochs(n=2) after 2 epochs, 6 rounds")
+
+
+def test_the_plan_names_both_sides_and_spells_out_only_an_unusual_strategy(caplog):
+    iris.fit(st.MaxEpochs(1))
+    iris.fit(st.MaxEpochs(1), validation=None, workers=1, strategy=st.UpdatesStrategy.diloco(2))
+    plain, unusual = caplog.messages
+    assert plain == "120 training and 30 validation rows on 2 local workers; rounds of 2 steps"
+    assert unusual.startswith("120 training rows on 1 local worker; ") and "0.9" in unusual
+
+
+@pytest.mark.parametrize("progress", [None, True])
+def test_an_error_gets_a_result_line_only_after_a_round(caplog, progress):
+    with pytest.raises(st.DataError):
+        iris.fit(st.MaxEpochs(1), model=nn.Linear(5, 3), listeners=[default_listener(progress)])
+    assert "stopped by" not in caplog.text
+    failing = iris.raising(RuntimeError(), in_round=1)
+    with pytest.raises(st.TrainingError):
+        iris.fit(st.MaxEpochs(1), listeners=[default_listener(progress), failing])
+    assert "stopped by an error after" in caplog.text
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):

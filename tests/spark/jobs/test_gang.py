@@ -42,7 +42,7 @@ def test_a_default_fit_on_connect_is_a_classic_sessions_in_one_job(spark, jobs, 
     with caplog.at_level(logging.INFO, "sparktrain"):
         result = on_spark(spark, 1500, blobs.epochs(3), workers=workers, model=model)
     expected = in_process(1500, blobs.epochs(3), workers, model)
-    assert f"on {workers} jobs worker(s)" in caplog.text and "because" not in caplog.text
+    assert f"on {workers} jobs worker" in caplog.text and "because" not in caplog.text
     assert (str(result.run.strategy), len(jobs)) == (str(expected.run.strategy), 1)
     blobs.assert_same_weights(result.best_model, expected.best_model)
     assert result.best_score == pytest.approx(expected.best_score, abs=1e-5)
