@@ -268,7 +268,10 @@ class TrainingConfig:
         makes_labels = self.train_collate is not None and not self.labels
         if self.loss is not None and self.collate is None and not makes_labels:
             if not self.labels and (isinstance(self.loss, Mapping) or _takes_target(self.loss)):
-                raise ConfigError("labels=None, but `labels` is required for this `loss`.")
+                raise ConfigError(
+                    "labels=None, but this loss compares the output with labels. Name their "
+                    "column, which for an autoencoder is the same as the features'."
+                )
             keys = set(self.labels) if isinstance(self.labels, Mapping) else {None}
             if isinstance(self.loss, Mapping) and keys != set(losses):
                 raise ConfigError(

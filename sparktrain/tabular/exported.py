@@ -74,7 +74,8 @@ class ExportedModel:
         The result has the index of `frame`, and none of its columns. `contributions` adds a column
         of that name, with the maps of `contributionCol` as dicts.
         """
-        checks.require(isinstance(frame, pd.DataFrame), "frame", frame, "a pandas DataFrame")
+        wanted = "a pandas DataFrame, as from pd.DataFrame([record]) or Spark's toPandas()"
+        checks.require(isinstance(frame, pd.DataFrame), "frame", frame, wanted)
         predictor = self._predictor
         arguments = predictor.encode(to_arrow(frame, self.columns, predictor.schema))
         warn_of_drift(predictor.schema, arguments, f"the {len(frame):,} rows")

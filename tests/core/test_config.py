@@ -59,6 +59,7 @@ def test_a_bad_setting_is_named_with_its_value(name, value):
     [
         ({"labels": {"a": "y", "c": "z"}}, "same keys"),
         ({"labels": "y"}, "same keys"),
+        ({"labels": None}, "for an autoencoder is the same as the features"),
         ({"loss_weights": {"c": 1.0}}, "keys of a loss dict"),
         ({"loss_weights": {"a": -1.0}}, r"loss_weights\['a'\]=-1.0"),
         ({"label_masks": {"c": "mask"}}, "keys of a labels dict"),

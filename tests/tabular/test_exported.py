@@ -85,6 +85,8 @@ def test_a_changed_input_is_warned_of_and_a_bad_one_refused(caplog):
     ]:
         with pytest.raises(st.DataError, match=message):
             model.predict(frame)
+    with pytest.raises(st.ConfigError, match=r"pd.DataFrame\(\[record\]\) or Spark's toPandas"):
+        model.predict({"age": 30})
 
 
 def test_a_damaged_or_later_export_is_refused(tmp_path):

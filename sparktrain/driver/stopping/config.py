@@ -8,6 +8,7 @@ from sparktrain.core import checks
 from sparktrain.core.checks import name_of
 from sparktrain.core.errors import ConfigError
 from sparktrain.driver.stopping.conditions import Condition
+from sparktrain.model.forward import signature_of
 from sparktrain.model.metrics import names
 from sparktrain.model.metrics.custom import is_torchmetric
 
@@ -99,14 +100,27 @@ class EarlyStoppingConfig:
         if isinstance(score, Mapping):
             usable = len(score) == 1 and all(map(is_torchmetric, score.values()))
         else:
-            usable = callable(score) and not isinstance(score, type)
-        wanted = "a metric's name, a torchmetrics metric, or a function of the model"
+            usable = is_torchmetric(score) or _takes_a_model(score)
+        wanted = (
+            "a metric's name, a torchmetrics metric, or a function of the model alone. To score "
+            "outputs against labels, give the config a validation_step"
+        )
         checks.require(usable, "score", score, wanted)
         if self.maximize is None and _metric_direction(self) is None:
             raise ConfigError(
                 f"score={score_name(self)} does not say whether higher is better. "
                 "Add maximize=True or maximize=False."
             )
+
+
+def _takes_a_model(score: Any) -> bool:
+    try:
+        signature_of(score).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        return True
+    return not isinstance(score, type)
 
 
 def _refuse_without_direction(score: str) -> None:

@@ -14,7 +14,7 @@ from sparktrain.core.log import log
 from sparktrain.tabular.columns import nested, tallies
 from sparktrain.tabular.columns.cells import Cells, as_ids, doubles, scalar_kind
 from sparktrain.tabular.columns.counts import Sample
-from sparktrain.tabular.columns.formats import DAY, EITHER_MARK, holds
+from sparktrain.tabular.columns.formats import DAY, DECIMAL_MARKS, EITHER_MARK, holds
 from sparktrain.tabular.columns.forms import Forms, in_doubt
 from sparktrain.tabular.columns.request import Request
 from sparktrain.tabular.columns.schema import BAG_KINDS, Feature, Label, Role
@@ -70,6 +70,8 @@ class Describer:
         tally = self._amounts[name]
         feature, sample = Feature(name, "number"), tally.counts.sample()
         if tally.kind == "text":
+            if name in self._request.labels:
+                _check_has_numbers(name, tally.forms)
             feature, sample = self._parsed(feature, tally.forms, sample, lenient=False)
         if not len(values := doubles(sample.values)):
             raise DataError(f"column {name!r} is empty in all training rows.")
@@ -316,6 +318,14 @@ class Describer:
         reasons = [f"missing in {missing:,} training rows"] * bool(missing)
         reasons += [f"{size:,} repeated values"] * bool(size)
         return Role(feature.kind, ", ".join(reasons))
+
+
+def _check_has_numbers(label: str, forms: Forms) -> None:
+    if not forms.count(*DECIMAL_MARKS, "boolean") and (cell := forms.example(forms.lacking())):
+        raise DataError(
+            f"the label {label!r} holds text, such as {cell!r}, and no number. Convert it, or use "
+            "TabularClassifier (--task classification) for classes."
+        )
 
 
 def _rounded(mean: float, spread: float) -> tuple[float, float]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
+from torch import nn
 
 import sparktrain as st
 from sparktrain.driver.stopping.conditions import History
@@ -122,6 +123,8 @@ def test_no_condition_fires_on_an_empty_history():
         (lambda: st.EarlyStoppingConfig([st.InvalidLoss]), "conditions="),
         (lambda: st.EarlyStoppingConfig([len], score="acuracy"), "Did you mean 'accuracy'"),
         (lambda: st.EarlyStoppingConfig([len], score=len), "Add maximize="),
+        (lambda: st.EarlyStoppingConfig([len], lambda y, p: 0, True), "a validation_step"),
+        (lambda: st.EarlyStoppingConfig([len], nn.L1Loss(), False), "the model alone"),
         (lambda: st.EarlyStoppingConfig([len], every_epochs=1, every_rounds=1), "one of them"),
     ],
 )

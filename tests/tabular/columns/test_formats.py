@@ -119,6 +119,13 @@ def test_what_stays_open_or_conflicts_is_refused(cells, given, message):
     assert message in str(caught.value)
 
 
+def test_a_label_of_words_is_sent_to_the_classifier():
+    with pytest.raises(st.DataError, match=r"such as 'fair', and no number.*TabularClassifier"):
+        surveyed({"x": [1, 2, 3], "y": ["good", "NA", "fair"]})
+    with pytest.raises(st.DataError, match="holds numbers, but 'fair' cannot be read"):
+        surveyed({"x": [1, 2, 3], "y": ["1", "2", "fair"]})
+
+
 def test_bad_cells_are_missing_on_request():
     columns = {"x": ["1,200.5", "2", "3 kg", "1e999"]}
     schema, _ = surveyed(columns, lenient=True)
