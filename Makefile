@@ -8,6 +8,9 @@ SPARKS := 4.0 4.1 4.2
 # Spark takes its Python from PATH, and on a laptop should listen on loopback only.
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH" SPARK_LOCAL_IP=127.0.0.1
 INSTALL = -m pip install --quiet --disable-pip-version-check
+# What Java, Spark and MLlib's BLAS print as they start, whatever the log level. Python's own
+# errors are safe from this filter, since spark-submit sends them to stdout.
+JVM_NOISE = ^WARNING: |^[0-9/]+ [0-9:]+ (INFO|WARN) |log4j profile|^Setting Spark log|^netlib-
 IN_PARALLEL = --numprocesses auto --maxprocesses 4
 # The tests that $(1) selects. Those on Spark run one at a time, and those without a JVM beside
 # them. The pipe holds the latter's report until the former end.
@@ -18,8 +21,9 @@ RUN_TESTS = set -o pipefail; $(RUN) pytest -q -m 'not spark and $(1)' 2>&1 \
 	test-sparks test-oldest image lint wheel-check bench bench-all java
 
 demo: java $(VENV)/.demo
-	$(RUN) spark-submit --master 'local[2]' --conf spark.log.level=ERROR \
-		--conf spark.ui.enabled=false spark-jobs/flight_delays.py --output build/flights
+	@$(RUN) spark-submit --master 'local[2]' --conf spark.log.level=ERROR \
+		--conf spark.ui.enabled=false spark-jobs/flight_delays.py --output build/flights \
+		2> >(grep -Ev '$(JVM_NOISE)' >&2)
 
 test: java $(VENV)/.dev
 	$(call RUN_TESTS,not long and not cluster)
