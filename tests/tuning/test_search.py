@@ -341,7 +341,8 @@ def test_the_sampler_learns_to_avoid_settings_that_fail(bad_rate):
 
     plain = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
     plain.optimize(objective, 30)
-    failed = states(search(trainer_for, 30))[10:].count("failed")
+    # Ten trials are drawn at random, and the four that raise before any score are not among them.
+    failed = states(search(trainer_for, 34))[14:].count("failed")
     assert failed <= sum(trial.value == math.inf for trial in plain.trials[10:]) + 2 < 12
 
 
