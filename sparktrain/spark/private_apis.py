@@ -45,12 +45,17 @@ def task_slots(spark_context: Any) -> int:
     return context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
 
 
+def _execution_of_copy(frame: Any) -> Any:
+    """A DataFrame that has been planned keeps its plan, and so would ignore a later `cache()`."""
+    return frame.alias("planned")._jdf.queryExecution()
+
+
 def plan_nodes(frame: Any) -> Iterator[tuple[str, bool]]:
     """The class of each node of the physical plan, and whether it is part of a cached query.
 
     `DataFrame.explain` only prints. Subqueries are not entered: only their results reach the rows.
     """
-    execution = frame._jdf.queryExecution()
+    execution = _execution_of_copy(frame)
     if execution.optimizedPlan().subqueriesAll().nonEmpty():
         yield "SubqueryExec", False
     waiting = [(execution.executedPlan(), False)]
@@ -154,7 +159,7 @@ def record_uncaught_errors(jvm: Any) -> Any:
 
 def estimated_bytes(frame: Any) -> int:
     """No public call gives the optimizer's estimate of a table's size."""
-    return int(str(frame._jdf.queryExecution().optimizedPlan().stats().sizeInBytes()))
+    return int(str(_execution_of_copy(frame).optimizedPlan().stats().sizeInBytes()))
 
 
 def pinned_rows(frame: Any, schema: StructType | None = None) -> tuple[Any, int]:
@@ -335,8 +340,7 @@ class FileScan(NamedTuple):
 def file_scan(frame: Any) -> FileScan | None:
     """`inputFiles` tells neither what a plan does to the rows nor how it divides the files."""
     jvm = frame.sparkSession._jvm
-    # An alias, so that the caller's own DataFrame is not planned before it may be cached.
-    execution = frame.alias("scanned")._jdf.queryExecution()
+    execution = _execution_of_copy(frame)
     scan = plan = execution.sparkPlan()
     above = {}
     for name in ("ProjectExec", "FilterExec"):

@@ -67,3 +67,10 @@ def test_names_and_values_do_not_matter(spark):
 def test_a_plan_too_large_to_walk_may_do_anything(spark, monkeypatch):
     monkeypatch.setattr("sparktrain.spark.plans._MOST_NODES", 2)
     assert plan_of(spark.range(4).union(spark.range(5))) == ~NOTHING
+
+
+def test_a_frame_that_was_looked_at_still_uses_a_later_cache(rows):
+    frame = rows.selectExpr("id * 2 AS x")
+    plan_of(frame)
+    adapters.of(frame.sparkSession).estimated_bytes(frame)
+    assert "InMemoryTableScan" in frame.cache()._jdf.queryExecution().executedPlan().toString()
