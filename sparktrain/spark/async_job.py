@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import threading
 import time
 import uuid
@@ -159,5 +160,12 @@ def error_summary(error: BaseException) -> str:
             "a disk is full. Spark shuffles and caches the rows on each executor's scratch disk: "
             "free space there, or point spark.local.dir or SPARK_LOCAL_DIRS at a larger disk."
             f"\n{words}"
+        )
+    elif "ModuleNotFoundError" in words or "PYTHON_VERSION_MISMATCH" in words:
+        words = (
+            "Spark's workers have another Python environment than this program. By default they "
+            "start the first python3 on PATH. On one machine, activate your environment, or set "
+            f"PYSPARK_PYTHON={sys.executable} before Spark starts. On a cluster, give the "
+            f"executors the same Python and packages.\n{words}"
         )
     return re.sub(r"\n\s+(at |\.\.\. \d+ more).*", "", words).strip()
