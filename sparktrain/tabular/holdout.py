@@ -162,22 +162,26 @@ class Census:
         return float(places[first]), float(places[second]) if test else math.inf
 
 
-def ranked_draws(hashes: Hashes, by_class: bool, smallest_side: float) -> np.ndarray:
+def ranked_draws(hashes: Hashes, by_class: bool, smallest_side: float, seed: int) -> np.ndarray:
     """From 0 to 1, evenly within each class. The rows must include all copies of each other.
 
     Duplicates share a draw. Other copies, such as those that also occur with other labels, are
     spread evenly. `smallest_side` is in rows.
+
+    Rows are ranked by the draws that an unranked table takes as they are, so that a table which
+    grows keeps its sides, and a warm start validates on rows that it has not trained on.
     """
     count = len(hashes.rows)
     order = np.lexsort((hashes.rows, hashes.answers, hashes.inputs))
-    inputs, answers, rows = hashes.of(order)
+    inputs, answers, _ = hashes.of(order)
     first, size = _runs(inputs)
     conflicts = answers[first] != answers[first + size - 1]
     are_noisy = conflicts.sum() > _TOLERATED_CONFLICTS * (size > 1).sum()
     together = ~(conflicts | are_noisy | (size > _LARGEST_PART * smallest_side))
-    first_copy, copies = _runs(rows)
-    spread = (np.arange(count) - first_copy + uniform(rows)) / copies
-    draws = np.where(together, uniform(inputs), spread)
+    unweighted = joined([inputs, answers], count, seed)
+    first_copy, copies = _runs(unweighted)
+    own = uniform(unweighted)
+    draws = np.where(together, own, (np.arange(count) - first_copy + own) / copies)
 
     strata = answers if by_class else np.zeros_like(answers)
     ranking = np.lexsort((draws, strata))

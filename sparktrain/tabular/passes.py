@@ -142,10 +142,11 @@ class Sides:
             return
         draws = np.empty(0)
         if found:
+            seed = self.holdout.seed
             shares = (self.holdout.validation_share(self.rows), self.holdout.test)
             least = min(*filter(None, shares), 1 - sum(shares))
             hashes = Hashes(*map(np.concatenate, zip(*found, strict=True)))
-            draws = ranked_draws(hashes, self.request.has_classes, least * self.rows)
+            draws = ranked_draws(hashes, self.request.has_classes, least * self.rows, seed)
         ends = np.cumsum([is_labelled.sum() for is_labelled in flags])
         yield from zip(spool.finish(), flags, np.split(draws, ends[:-1]), strict=True)
 

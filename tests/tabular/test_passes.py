@@ -77,6 +77,19 @@ def test_a_large_varied_table_is_split_row_by_row_with_the_default_share():
     assert Holdout().validation_share(10**8) * 10**8 == pytest.approx(200_000)
 
 
+@pytest.mark.parametrize(
+    "added", [np.arange(9000, 110_000), np.arange(5)], ids=["past ranking", "by conflicts"]
+)
+def test_a_table_that_grows_keeps_its_rows_sides(added):
+    def split(x):
+        table = pa.table({"x": x, "y": np.arange(len(x)) % 7 < 3, "w": 1 + x % 5})
+        return sides_of(table, settled(table, weight="w"), 50_000)[:9000]
+
+    rows = np.arange(9000)
+    # A new draw would move 56% of them. Ranking moves those next to a boundary.
+    assert (split(rows) != split(np.concatenate([rows, added]))).mean() < 0.03
+
+
 def test_neither_the_time_of_the_query_nor_last_digits_move_a_row():
     def read(now, error):
         values = np.sin(np.arange(200)) * (1 + error)
