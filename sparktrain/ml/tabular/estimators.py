@@ -15,7 +15,6 @@ from sparktrain.ml import outputs, settings
 from sparktrain.ml.tabular.fitting import Training
 from sparktrain.ml.tabular.models import (
     TabularClassificationModel,
-    TabularModel,
     TabularRankingModel,
     TabularRegressionModel,
 )
@@ -33,7 +32,6 @@ from sparktrain.spark.rows.columns import check_frame
 from sparktrain.spark.warm_up import starting_python_workers
 from sparktrain.tabular import contributions
 from sparktrain.tabular.columns.schema import Role
-from sparktrain.tabular.holdout import Holdout
 from sparktrain.tabular.passes import Sides
 from sparktrain.tuning.stages import TunableStage
 
@@ -64,7 +62,7 @@ def prepare(
     check_frame("dataset", dataset)
     stage._settings()  # Refuses what cannot go together, before any job.
     sides, unsendable = (sides, {}) if sides else stage._sides(dataset)
-    _check_unseen(sides.holdout, stage.getInitialModel())
+    stage._check_unseen(sides.holdout)
     for name, role in unsendable.items():
         log.warning("column %r is ignored: %s", name, role.reason)
     with (
@@ -75,19 +73,6 @@ def prepare(
     if stage.getContributionCol():
         contributions.keys(table.schema)  # Refuses before training what transform would.
     return replace(table, roles=table.roles | unsendable, seconds=perf_counter() - began)
-
-
-def _check_unseen(holdout: Holdout, earlier: TabularModel | None) -> None:
-    """A table may share rows with the earlier one, so only its own draw holds out unseen ones."""
-    if earlier is None or not holdout.is_drawn or holdout.time:
-        return
-    if earlier.getRefit() or earlier.getSeed() != holdout.seed:
-        cause = "refit=True" if earlier.getRefit() else f"seed={earlier.getSeed()}"
-        raise ConfigError(
-            f"initialModel has {cause}, so it may have trained on the rows that this fit would "
-            "draw to validate. Name rows that it has not seen, with validationIndicatorCol "
-            "(--split-by-time), or start from a model with this seed and no refit."
-        )
 
 
 class TabularClassifier(

@@ -1,7 +1,7 @@
 """What the Params of a tabular estimator ask for."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pyspark.sql import DataFrame
 
@@ -46,6 +46,8 @@ SETTINGS = {
 }
 # Columns that these Params name are no features, unless `featuresCols` names them too.
 _SPECIAL = ("labelCol", "weightCol", "validationIndicatorCol", "exposureCol", "groupCol")
+# These Params decide which rows a fit trains on.
+_DRAW = ("refit", "seed", "validationFraction", "validationIndicatorCol")
 
 
 class TabularStage(TrainingStage, TabularParams):
@@ -132,6 +134,21 @@ class TabularStage(TrainingStage, TabularParams):
             log.warning("initialModel lacks these columns, so they are not used: %s", new)
         return needed
 
+    def _check_unseen(self, holdout: Holdout) -> None:
+        """A table may share rows with the earlier one, so only the same draw is safe."""
+        earlier = self.getInitialModel()
+        if earlier is None or not holdout.is_drawn or holdout.time:
+            return
+        safe = _draw_of(self) | {"refit": False}
+        for name, value in _draw_of(earlier).items():
+            if value != safe[name]:
+                raise ConfigError(
+                    f"initialModel has {name}={value!r}, so it may have trained on the rows that "
+                    "this fit would draw to validate. Name rows that it has not seen, with "
+                    "validationIndicatorCol (--split-by-time), or start from a model that drew "
+                    "its rows with this seed and fraction, and had no refit."
+                )
+
     def _prepared(self, dataset: DataFrame, sides: Sides) -> PreparedTable:
         return preparing.prepare(dataset, sides, settings.cluster(self))
 
@@ -140,15 +157,20 @@ class TabularStage(TrainingStage, TabularParams):
         if self._earlier():
             model = self.getInitialModel()
             contents.files = model._files()
-            contents.facts = model._held.facts
+            contents.facts = model._held.facts | {"draw": _draw_of(model)}
         return contents
 
     def _adopt(self, contents: Contents) -> None:
         super()._adopt(contents)
         if contents.files:
-            model = self._model_type().setParams(seed=self.getSeed())
+            model = self._model_type().setParams(**contents.facts.get("draw", _draw_of(self)))
             model._adopt(Contents(facts=contents.facts, files=contents.files))
             self.setInitialModel(model)
+
+
+def _draw_of(stage: TabularParams) -> dict[str, Any]:
+    values = {name: stage._value(name) for name in _DRAW}
+    return {name: None if value == "" else value for name, value in values.items()}
 
 
 def _needed_by_earlier(names: Sequence[str]) -> ConfigError:

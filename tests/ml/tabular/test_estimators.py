@@ -102,11 +102,19 @@ def test_a_warm_start_begins_where_the_model_ended_and_learns_a_new_category(
         stage(initialModel=model, hiddenLayers=[4]).fit(frame)
 
 
-def test_a_warm_start_draws_no_validation_rows_that_the_model_may_have_learned(model, raw):
-    for earlier in ({"refit": True}, {"seed": 7}):
-        nightly = stage(initialModel=model.copy().setParams(**earlier), validationIndicatorCol=None)
-        with pytest.raises(st.ConfigError, match=f"initialModel has {min(earlier)}=.*Indicator"):
+def test_a_warm_start_draws_no_validation_rows_that_the_model_may_have_learned(
+    model, raw, tmp_path
+):
+    model.setParams(validationIndicatorCol=None)
+    others = {"seed": 7, "validationFraction": 0.0, "validationIndicatorCol": "held", "refit": True}
+    for name, value in others.items():
+        earlier = model.copy().setParams(**{name: value})
+        nightly = stage(initialModel=earlier, validationIndicatorCol=None)
+        with pytest.raises(st.ConfigError, match=f"initialModel has {name}=.*Indicator"):
             nightly.fit(raw)
+    nightly.save(str(tmp_path / "stage"))
+    with pytest.raises(st.ConfigError, match="initialModel has refit=True"):
+        TabularClassifier.load(str(tmp_path / "stage")).fit(raw)
 
 
 @pytest.mark.long
