@@ -63,7 +63,7 @@ def _take_cut(draw: Draw, before: TableSummary, argument: str) -> None:
             f"{argument} held out no fraction, so {draw.split} would validate on rows that it may "
             f"have trained on. {ways_out}"
         )
-    if before.draw is None:  # Release 2 stored none, so `check_earlier` compares the rows.
+    if before.draw is None:  # Version 0.2 stored none, so `check_earlier` compares the rows.
         return
     if draw.split != before.draw.split:
         raise ConfigError(
@@ -95,7 +95,7 @@ def check_earlier(earlier: Earlier, total: ShardSummary) -> None:
     before, now = origin.validation, total.validation
     is_same_table = union(total.training, now).matches(union(origin.training, before))
     if not now.rows:
-        # Release 2's checkpoints know their method, but not their fraction.
+        # Version 0.2's checkpoints know their method, but not their fraction.
         is_lost = (before.split and not before.draw) or (before.flag and is_same_table)
         if is_lost and not isinstance(earlier, WarmStart):
             raise ConfigError(
