@@ -79,7 +79,9 @@ def test_a_grid_keeps_its_stage_and_its_params(spark):
     search = TrainValidationSplit.load(str(STORED / "grid"))
     stage = search.getEstimator()
     assert stage.getStrategy() == st.UpdatesStrategy()
-    assert [grid[stage.learningRate] for grid in search.getEstimatorParamMaps()] == [1e-6, 0.1]
+    # Spark 4.3 wrote the values, as JSON text that Spark 4.0's own reader leaves as text.
+    rates = [float(grid[stage.learningRate]) for grid in search.getEstimatorParamMaps()]
+    assert rates == [1e-6, 0.1]
 
 
 def test_a_model_and_its_weights_open_with_torch_alone():
