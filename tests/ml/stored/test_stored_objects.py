@@ -24,8 +24,8 @@ needs_its_python = pytest.mark.skipif(
 )
 
 
-def contents(pattern):
-    (folder,) = STORED.glob(pattern)
+def contents(pattern, stored=STORED):
+    (folder,) = stored.glob(pattern)
     ours = json.loads(next(folder.glob("metadata/part-*")).read_text())["sparktrain"]
     return persistence._decoded(
         ours, {name: (folder / name).read_bytes() for name in ours["files"]}
