@@ -140,14 +140,16 @@ class TabularStage(TrainingStage, TabularParams):
         if earlier is None or not holdout.is_drawn or holdout.time:
             return
         safe = _draw_of(self) | {"refit": False}
-        for name, value in _draw_of(earlier).items():
-            if value != safe[name]:
-                raise ConfigError(
-                    f"initialModel has {name}={value!r}, so it may have trained on the rows that "
-                    "this fit would draw to validate. Name rows that it has not seen, with "
-                    "validationIndicatorCol (--split-by-time), or start from a model that drew "
-                    "its rows with this seed and fraction, and had no refit."
-                )
+        theirs = _draw_of(earlier)
+        causes = [f"has {name}={theirs[name]!r}" for name in _DRAW if theirs[name] != safe[name]]
+        if not schema_of(earlier).rows:  # Only format 1 has no count.
+            causes.append("is of sparktrain 0.2, which drew other rows")
+        if causes:
+            raise ConfigError(
+                f"initialModel {causes[0]}, so it may have trained on the rows that this fit would "
+                "draw to validate. Name rows that it has not seen, with validationIndicatorCol "
+                "(--split-by-time), or start from a model of this seed and fraction, without refit."
+            )
 
     def _prepared(self, dataset: DataFrame, sides: Sides) -> PreparedTable:
         return preparing.prepare(dataset, sides, settings.cluster(self))

@@ -19,7 +19,7 @@ from sparktrain.ml.table import stages
 from sparktrain.tabular.columns.schema import Feature, Label, TableSchema
 from sparktrain.tabular.learning.architecture import Architecture
 from sparktrain.tabular.learning.network import TabularNetwork
-from tests.support.customers import customers
+from tests.support.customers import customers, frame_of, stage
 from tests.support.release2 import JOB, repeated, tabular
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -80,3 +80,14 @@ def test_a_rerun_of_a_stage_or_a_job_says_what_to_do(spark, tmp_path, capsys):
     repeated(spark).drop("w").createOrReplaceTempView("repeated")
     assert train_table([*JOB, "--output", str(run), "--max-epochs", "1"]) == 1
     assert "Finish it with sparktrain 0.2" in capsys.readouterr().err
+
+
+@pytest.mark.spark
+def test_a_warm_start_from_its_model_needs_rows_that_it_has_not_seen(spark, tmp_path):
+    (folder,) = FIXTURES.glob("tabular-v1/pipeline/stages/0_*")
+    model = TabularClassificationModel.load(str(folder)).setParams(validationIndicatorCol=None)
+    rows = frame_of(spark, customers(), tmp_path)
+    with pytest.raises(st.ConfigError, match=r"initialModel is of sparktrain 0\.2"):
+        stage(initialModel=model, validationIndicatorCol=None).fit(rows)
+    warm = stage(initialModel=model, learningRate=0.0, maxEpochs=1).fit(rows)
+    assert warm.bestScore == pytest.approx(model.evaluate(rows.where("held"))["loss"], abs=0.02)
