@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyspark
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, RegressionEvaluator
@@ -178,7 +179,8 @@ def test_an_assembled_vector_a_struct_a_map_and_long_labels_as_spark_gives_them(
         "home": "named_struct('town', chr(97 + id % 3), 'rooms', id % 5)",
         "extras": "map('pool', id % 2)",
         "seen": "timestamp_ntz'2024-03-09 12:00' + make_interval(0, 0, 0, 0, int(id))",
-        "wait": "make_interval(0, 1)",
+        # PySpark 3.5 cannot give the schema of a DataFrame with an interval.
+        "wait": "make_interval(0, 1)" if pyspark.__version__ >= "4" else "NULL",
         "label": f"{2**60} + int(pmod(hash(id), 1000) > 500)",
     }
     frame = spark.range(600).selectExpr(*(f"{text} AS {name}" for name, text in columns.items()))
