@@ -16,6 +16,7 @@ NAME = "spark.sql.execution.arrow.maxRecordsPerBatch"
 def test_the_last_of_overlapping_blocks_restores_it_even_after_an_error(spark, users):
     # `getActiveSession` makes a new object for a classic session at each call.
     twin = copy.copy(spark) if hasattr(spark, "_jsparkSession") else spark
+    spark.conf.unset(NAME)
     if users:
         spark.conf.set(NAME, users)
     try:

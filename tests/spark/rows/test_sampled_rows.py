@@ -20,10 +20,9 @@ SIZES = [1 + index * 7 % 11 for index in range(60)]
 def small_arrow_batches(spark):
     """So that groups lie across them."""
     name = "spark.sql.execution.arrow.maxRecordsPerBatch"
-    before = spark.conf.get(name)
     spark.conf.set(name, 7)
     yield
-    spark.conf.set(name, before)
+    spark.conf.unset(name)
 
 
 class EmitsGroups(st.TrainingListener):
